@@ -1,0 +1,56 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char last_text[ERROR_TEXT_BYTES];
+
+PRINTF_LIKE(1, 0) static void store(const char *format, va_list arguments) {
+    char text[ERROR_TEXT_BYTES];
+    vsnprintf(text, sizeof text, format, arguments);
+    memcpy(last_text, text, strlen(text) + 1);
+}
+
+void error_format(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    store(format, arguments);
+    va_end(arguments);
+}
+
+void error_format_system(int number, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    store(format, arguments);
+    va_end(arguments);
+    char scratch[128];
+    error_format("%s: %s", last_text, strerror_r(number, scratch, sizeof scratch));
+}
+
+const char *error_text(void) {
+    return last_text;
+}
+
+const char *error_status_name(int status) {
+#define NAME(status) [-(status)] = #status
+    static const char *const names[] = {
+        NAME(GRADBUS_OK),           NAME(GRADBUS_EINVAL),    NAME(GRADBUS_EMISMATCH),
+        NAME(GRADBUS_EPEER_LOST),   NAME(GRADBUS_ETIMEOUT),  NAME(GRADBUS_ENOMEM),
+        NAME(GRADBUS_EDAEMON_LOST), NAME(GRADBUS_EDENIED),   NAME(GRADBUS_EUNSUPPORTED),
+        NAME(GRADBUS_EDEVICE),      NAME(GRADBUS_EABORTED),  NAME(GRADBUS_EQUARANTINED),
+        NAME(GRADBUS_ELIMIT),       NAME(GRADBUS_EPROTOCOL), NAME(GRADBUS_ESYSTEM),
+    };
+#undef NAME
+    return status <= 0 && status > -(int)ARRAY_LENGTH(names) ? names[-status] : "unknown status";
+}
+
+struct error_copy error_save(void) {
+    struct error_copy copy;
+    memcpy(copy.text, last_text, sizeof copy.text);
+    return copy;
+}
+
+void error_restore(const struct error_copy *copy) {
+    memcpy(last_text, copy->text, sizeof last_text);
+}

@@ -1,0 +1,49 @@
+/* An intrusive, circular, doubly linked list. The head is a link that belongs to no element. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/macros.h"
+
+struct list {
+    struct list *next, *previous;
+};
+
+static inline void list_init(struct list *link) {
+    link->next = link->previous = link;
+}
+
+static inline bool list_is_empty(const struct list *head) {
+    return head->next == head;
+}
+
+/* Inserts `link` before `place`: at the end, if that is the head. */
+static inline void list_append(struct list *place, struct list *link) {
+    link->next = place;
+    link->previous = place->previous;
+    place->previous->next = link;
+    place->previous = link;
+}
+
+/* Harmless on a link that is initialised but in no list. */
+static inline void list_remove(struct list *link) {
+    link->previous->next = link->next;
+    link->next->previous = link->previous;
+    list_init(link);
+}
+
+/* Removes the first link, or returns NULL. */
+static inline struct list *list_pop(struct list *head) {
+    struct list *link = head->next;
+    if (link == head)
+        return NULL;
+    head->next = link->next;
+    link->next->previous = head;
+    list_init(link);
+    return link;
+}
+
+/* The body may remove the current link, but no other. */
+#define LIST_FOR_EACH(link, head)                                                         \
+    for (struct list *link = (head)->next, *link##_next = (link)->next; (link) != (head); \
+         (link) = link##_next, link##_next = (link)->next)

@@ -1,0 +1,114 @@
+#include "base/parse.h"
+
+#include <getopt.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+struct unit {
+    const char *name;
+    uint64_t factor;
+};
+
+static const char *skip_blanks(const char *text) {
+    return text + strspn(text, " \t\r\n");
+}
+
+static bool is_word(const char *text, const char *word) {
+    size_t length = strlen(word);
+    return strncasecmp(text, word, length) == 0 && !*skip_blanks(text + length);
+}
+
+static bool is_digit(char c) {
+    return c >= '0' && c <= '9';
+}
+
+/* By hand, since strtod follows the locale of whichever program loaded the library. */
+static bool read_quantity(const char *text, const struct unit *units, uint64_t *value) {
+    unsigned __int128 digits = 0;
+    uint64_t scale = 1;
+    int count = 0;
+    bool after_point = false;
+    for (text = skip_blanks(text); is_digit(*text) || (*text == '.' && !after_point); text++) {
+        if (*text == '.') {
+            after_point = true;
+            continue;
+        }
+        if (++count > 19)
+            return false;
+        digits = digits * 10 + (unsigned)(*text - '0');
+        scale *= after_point ? 10 : 1;
+    }
+    for (; count && units->name; units++) {
+        if (!is_word(skip_blanks(text), units->name))
+            continue;
+        digits = digits * units->factor / scale;
+        *value = (uint64_t)digits;
+        return digits <= INT64_MAX;
+    }
+    return false;
+}
+
+int parse_integer(const char *what, const char *text, int64_t least, int64_t most, int64_t *value) {
+    char *end;
+    errno = 0;
+    *value = strtoll(text, &end, 10);
+    if (errno || end == text || *skip_blanks(end) || *value < least || *value > most)
+        return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be a whole number from %lld to %lld",
+                     what, text, (long long)least, (long long)most);
+    return 0;
+}
+
+int parse_size(const char *what, const char *text, uint64_t *bytes) {
+    static const struct unit units[] = {
+        {"", 1},      {"B", 1},          {"K", KIB},         {"KB", KIB},         {"KiB", KIB},
+        {"M", MIB},   {"MB", MIB},       {"MiB", MIB},       {"G", GIB},          {"GB", GIB},
+        {"GiB", GIB}, {"T", 1024 * GIB}, {"TB", 1024 * GIB}, {"TiB", 1024 * GIB}, {NULL, 0},
+    };
+    if (!read_quantity(text, units, bytes))
+        return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be a size such as 4096, 64K or 1.5G",
+                     what, text);
+    return 0;
+}
+
+int parse_duration(const char *what, const char *text, uint64_t *ns) {
+    static const struct unit units[] = {
+        {"", NS_PER_S},         {"s", NS_PER_S},        {"ms", NS_PER_MS},
+        {"min", 60 * NS_PER_S}, {"h", 3600 * NS_PER_S}, {NULL, 0},
+    };
+    if (!read_quantity(text, units, ns))
+        return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be a time such as 30, 0.5 or 500ms",
+                     what, text);
+    return 0;
+}
+
+int parse_switch(const char *what, const char *text, int *on) {
+    static const char *const names[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    int index = parse_choice(what, text, names, ARRAY_LENGTH(names));
+    if (index < 0)
+        return index;
+    *on = index % 2;
+    return 0;
+}
+
+int parse_choice(const char *what, const char *text, const char *const *names, int count) {
+    struct text choices = {0};
+    for (int index = 0; index < count; index++) {
+        if (is_word(skip_blanks(text), names[index]))
+            return index;
+        text_append(&choices, index ? ", %s" : "%s", names[index]);
+    }
+    return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be one of %s", what, text, choices.chars);
+}
+
+int parse_refuse_flag(int answer, char *const *argv) {
+    if (answer == ':')
+        return ERROR(GRADBUS_EINVAL, "%s needs a value", argv[optind - 1]);
+    if (optopt && strncmp(argv[optind - 1], "--", 2) != 0)
+        return ERROR(GRADBUS_EINVAL, "unknown option -%c", optopt);
+    return ERROR(GRADBUS_EINVAL, "unknown option %s", argv[optind - 1]);
+}

@@ -1,0 +1,132 @@
+#include "base/resources.h"
+
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "base/cleanup.h"
+#include "base/macros.h"
+
+/* Reads the number in `column` of the first line that starts with `key`. "max" is no number. */
+static bool read_number(const char *directory, const char *name, const char *key, int column,
+                        uint64_t *value) {
+    char line[PATH_MAX + 64];
+    snprintf(line, sizeof line, "%s/%s", directory, name);
+    CLEANUP_FCLOSE FILE *file = fopen(line, "re");
+    while (file && fgets(line, sizeof line, file)) {
+        if (strncmp(line, key, strlen(key)) != 0)
+            continue;
+        char *cursor = line + strlen(key);
+        long long number = -1;
+        for (int at = 0; at <= column; at++) {
+            char *start = cursor;
+            number = strtoll(start, &cursor, 10);
+            if (cursor == start)
+                return false;
+        }
+        *value = (uint64_t)number;
+        return number >= 0;
+    }
+    return false;
+}
+
+static bool lists_controller(char *controllers, const char *wanted) {
+    for (const char *name; (name = strsep(&controllers, ","));)
+        if (strcmp(name, wanted) == 0)
+            return true;
+    return false;
+}
+
+typedef void cgroup_visitor(const char *directory, void *context);
+
+/* Visits this process's cgroup and its ancestors. In a container the path may not exist, and the
+ * mount's root is then the container's own cgroup. */
+static void visit_cgroups(const char *controller, cgroup_visitor *visit, void *context) {
+    CLEANUP_FCLOSE FILE *file = fopen("/proc/self/cgroup", "re");
+    char line[PATH_MAX - 64];
+    while (file && fgets(line, sizeof line, file)) {
+        char *path = line;
+        line[strcspn(line, "\n")] = '\0';
+        strsep(&path, ":");
+        char *controllers = strsep(&path, ":");
+        bool unified = path && !*controllers;
+        if (!path || !(unified || lists_controller(controllers, controller)))
+            continue;
+        for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
+            *end = '\0';
+            char directory[PATH_MAX];
+            snprintf(directory, sizeof directory, "/sys/fs/cgroup/%s%s", unified ? "" : controller,
+                     path);
+            visit(directory, context);
+        }
+    }
+}
+
+struct memory_room resources_machine_memory(void) {
+    struct memory_room room = {(uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)getpagesize(), 0};
+    uint64_t kib;
+    bool known = read_number("/proc", "meminfo", "MemAvailable:", 0, &kib);
+    room.available_bytes = known ? kib * KIB : room.limit_bytes;
+    return room;
+}
+
+static void lower_memory(const char *directory, void *context) {
+    static const struct {
+        const char *limit, *usage, *cache[2];
+    } versions[] = {
+        {"memory.max", "memory.current", {"active_file ", "inactive_file "}},
+        {"memory.limit_in_bytes",
+         "memory.usage_in_bytes",
+         {"total_active_file ", "total_inactive_file "}},
+    };
+    /* Version 1 spells "no limit" as a number near 2^63. */
+    const uint64_t unlimited = UINT64_C(1) << 62;
+    struct memory_room *room = context;
+    for (size_t version = 0; version < ARRAY_LENGTH(versions); version++) {
+        uint64_t limit;
+        uint64_t used;
+        if (!read_number(directory, versions[version].limit, "", 0, &limit) || limit >= unlimited ||
+            !read_number(directory, versions[version].usage, "", 0, &used))
+            continue;
+        for (size_t kind = 0; kind < 2; kind++) {
+            uint64_t cache;
+            if (read_number(directory, "memory.stat", versions[version].cache[kind], 0, &cache))
+                used -= MIN(used, cache);
+        }
+        room->limit_bytes = MIN(room->limit_bytes, limit);
+        room->available_bytes = MIN(room->available_bytes, limit - MIN(limit, used));
+    }
+}
+
+struct memory_room resources_cgroup_memory(void) {
+    struct memory_room room = {UINT64_MAX, UINT64_MAX};
+    visit_cgroups("memory", lower_memory, &room);
+    return room;
+}
+
+static void lower_cpus(const char *directory, void *context) {
+    uint32_t *cpus = context;
+    uint64_t quota;
+    uint64_t period = 0;
+    if (read_number(directory, "cpu.max", "", 0, &quota))
+        read_number(directory, "cpu.max", "", 1, &period);
+    else if (read_number(directory, "cpu.cfs_quota_us", "", 0, &quota))
+        read_number(directory, "cpu.cfs_period_us", "", 0, &period);
+    if (period)
+        *cpus = (uint32_t)MIN(*cpus, MAX(divide_up(quota, period), 1));
+}
+
+uint32_t resources_cpu_quota(void) {
+    uint32_t cpus = UINT32_MAX;
+    visit_cgroups("cpu", lower_cpus, &cpus);
+    return cpus;
+}
+
+uint32_t resources_usable_cpus(void) {
+    cpu_set_t allowed;
+    bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+    uint32_t cpus = (uint32_t)(known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN));
+    uint32_t quota = resources_cpu_quota();
+    return MIN(cpus, quota);
+}

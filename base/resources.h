@@ -1,0 +1,17 @@
+/* What the machine, and the cgroups above this process (version 1 or 2), allow it to use. */
+#pragma once
+
+#include <stdint.h>
+
+struct memory_room {
+    uint64_t limit_bytes;
+    uint64_t available_bytes; /* counts page cache, which the kernel can drop */
+};
+
+struct memory_room resources_machine_memory(void);
+/* Both fields are UINT64_MAX where no cgroup sets a limit. */
+struct memory_room resources_cgroup_memory(void);
+/* The CPU quota in whole CPUs, rounded up, or UINT32_MAX where there is none. */
+uint32_t resources_cpu_quota(void);
+/* The CPUs that this process can keep busy, given its affinity and its quota. */
+uint32_t resources_usable_cpus(void);

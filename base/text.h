@@ -1,0 +1,20 @@
+/* Bounded text for messages. What does not fit is cut off. */
+#pragma once
+
+#include "base/error.h"
+
+struct text {
+    size_t length;
+    char chars[ERROR_TEXT_BYTES];
+};
+
+void text_append(struct text *text, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Copies up to `capacity - 1` bytes of a string that need not be terminated, and terminates it. */
+void text_copy(char *to, const char *from, size_t capacity);
+
+/* "4096 bytes", "1.5 GiB". The result lives to the end of the full expression. */
+struct size_text {
+    char chars[32];
+};
+struct size_text text_of_size(uint64_t bytes);

@@ -1,0 +1,199 @@
+/* gradbus: collectives through a node's daemon. docs/api.md is the reference.
+ *
+ * Calls return 0 or a negative gradbus_status, and gradbus_last_error() explains the failure.
+ *
+ * Each options struct starts with its own size. Zero it, set `size = sizeof` and the fields that
+ * you need; a zero field, or a null pointer to the struct, means the default.
+ */
+#ifndef GRADBUS_H
+#define GRADBUS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GRADBUS_VERSION_MAJOR 0
+#define GRADBUS_VERSION_MINOR 1
+#define GRADBUS_VERSION_PATCH 0
+
+typedef struct gradbus_client gradbus_client;
+typedef struct gradbus_group gradbus_group;
+typedef struct gradbus_request gradbus_request;
+
+typedef enum gradbus_status {
+    GRADBUS_OK = 0,
+    GRADBUS_EINVAL = -1,        /* a bad argument or setting */
+    GRADBUS_EMISMATCH = -2,     /* the ranks disagree about an operation or a group */
+    GRADBUS_EPEER_LOST = -3,    /* a rank died or left */
+    GRADBUS_ETIMEOUT = -4,      /* a live rank did not take part in time */
+    GRADBUS_ENOMEM = -5,        /* not enough memory */
+    GRADBUS_EDAEMON_LOST = -6,  /* the daemon is unreachable, dead or silent */
+    GRADBUS_EDENIED = -7,       /* this user may not do that */
+    GRADBUS_EUNSUPPORTED = -8,  /* this library or daemon cannot do that */
+    GRADBUS_EDEVICE = -9,       /* a GPU failed */
+    GRADBUS_EABORTED = -10,     /* a rank aborted the group */
+    GRADBUS_EQUARANTINED = -11, /* a late rank may write to the buffer: see gradbus_reclaim */
+    GRADBUS_ELIMIT = -12,       /* a documented limit, or one of the system's, was reached */
+    GRADBUS_EPROTOCOL = -13,    /* a corrupt message or ring */
+    GRADBUS_ESYSTEM = -14       /* any other failure of a system call */
+} gradbus_status;
+
+typedef enum gradbus_dtype {
+    GRADBUS_F16 = 0,
+    GRADBUS_BF16 = 1,
+    GRADBUS_F32 = 2,
+    GRADBUS_F64 = 3,
+    GRADBUS_I8 = 4,
+    GRADBUS_U8 = 5,
+    GRADBUS_I32 = 6,
+    GRADBUS_U32 = 7,
+    GRADBUS_I64 = 8,
+    GRADBUS_U64 = 9
+} gradbus_dtype;
+
+typedef enum gradbus_op {
+    GRADBUS_SUM = 0,
+    GRADBUS_PROD = 1,
+    GRADBUS_MIN = 2,
+    GRADBUS_MAX = 3,
+    GRADBUS_AVG = 4
+} gradbus_op;
+
+/* This thread's last failure: what, which rank, what to do. */
+const char *gradbus_last_error(void);
+/* The name of a status, such as "GRADBUS_ETIMEOUT". */
+const char *gradbus_status_name(int status);
+/* The loaded library's version, such as "0.1.0". */
+const char *gradbus_version(void);
+/* Bytes in one element, or 0 for an unknown type. */
+size_t gradbus_dtype_size(gradbus_dtype dtype);
+
+/* Connecting */
+
+#define GRADBUS_CONNECT_NO_ASSIST 0x1u /* as GRADBUS_ASSIST=0 */
+#define GRADBUS_CONNECT_EMBEDDED 0x2u  /* as GRADBUS_EMBEDDED=1 */
+
+typedef struct gradbus_connect_options {
+    size_t size;
+    uint64_t flags;
+    const char *socket;  /* a path or "@name"; default: GRADBUS_SOCKET, a service, an own daemon */
+    const char *job;     /* default: GRADBUS_JOB, then the launcher's */
+    uint64_t timeout_ms; /* default: GRADBUS_TIMEOUT, then 600 s */
+} gradbus_connect_options;
+
+int gradbus_connect(const gradbus_connect_options *options, gradbus_client **client);
+/* Leaves the client's remaining groups and frees its remaining buffers. */
+void gradbus_disconnect(gradbus_client *client);
+
+/* Buffers */
+
+#define GRADBUS_HOST (-1)
+
+#define GRADBUS_ALLOC_NUMA_NODE 0x1u   /* `numa_node` is set */
+#define GRADBUS_ALLOC_SMALL_PAGES 0x2u /* do not ask for huge pages */
+
+typedef enum gradbus_backing {
+    GRADBUS_BACKING_DEFAULT = 0, /* the daemon's choice */
+    GRADBUS_BACKING_MEMFD = 1,
+    GRADBUS_BACKING_POSIX = 2
+} gradbus_backing;
+
+typedef struct gradbus_alloc_options {
+    size_t size;
+    uint64_t flags;
+    int32_t numa_node; /* default: the node that the caller runs on */
+    int32_t backing;   /* a gradbus_backing */
+} gradbus_alloc_options;
+
+/* Zeroed, page-aligned memory that collectives use with no copy. */
+int gradbus_alloc(gradbus_client *client, size_t bytes, int device, void **buffer);
+int gradbus_alloc_with(gradbus_client *client, size_t bytes, int device,
+                       const gradbus_alloc_options *options, void **buffer);
+/* The memory lives on until the operations that use it have ended. */
+int gradbus_free(gradbus_client *client, void *buffer);
+/* Ends a buffer's quarantine if no late rank can write to it any more. Fill it again afterwards. */
+int gradbus_reclaim(gradbus_client *client, void *buffer);
+
+/* Calls and requests */
+
+#define GRADBUS_CALL_STREAM 0x1u /* `stream` is set */
+
+typedef struct gradbus_call {
+    size_t size;
+    uint32_t flags;
+    uint32_t channel;          /* operations are ordered within a channel, not between channels */
+    void *stream;              /* a CUDA stream, for GPU memory */
+    uint64_t timeout_ms;       /* default: the group's */
+    gradbus_request **request; /* if set, the call returns at once and stores a request here */
+} gradbus_call;
+
+/* Never blocks. Once it sets *done, it returns the outcome and the request is gone. */
+int gradbus_test(gradbus_request *request, int *done);
+/* Returns the outcome. The request is gone afterwards. */
+int gradbus_wait(gradbus_request *request);
+
+/* Groups */
+
+#define GRADBUS_JOIN_RANK 0x1u /* `rank` is set */
+#define GRADBUS_NO_COLOR (-1)
+
+typedef struct gradbus_join_options {
+    size_t size;
+    uint64_t flags;
+    const char *name;    /* default: "world" */
+    int32_t rank;        /* default: GRADBUS_RANK, then the launcher's */
+    int32_t world_size;  /* default: GRADBUS_WORLD_SIZE, then the launcher's */
+    uint64_t timeout_ms; /* for the join and the group's operations; default: the client's */
+} gradbus_join_options;
+
+int gradbus_join(gradbus_client *client, const gradbus_join_options *options,
+                 gradbus_group **group);
+/* Returns at once. The test or wait that ends the request sets *group. */
+int gradbus_join_start(gradbus_client *client, const gradbus_join_options *options,
+                       gradbus_group **group, gradbus_request **request);
+/* Ranks of one colour form a group, ordered by key and then by rank. GRADBUS_NO_COLOR gets NULL. */
+int gradbus_split(gradbus_group *parent, int color, int key, gradbus_group **group,
+                  const gradbus_call *call);
+/* The survivors form a group, in their old order. The parent is aborted if it has not failed. */
+int gradbus_shrink(gradbus_group *parent, gradbus_group **group, const gradbus_call *call);
+/* Fails the group on every rank. Other threads may be inside calls on it. `reason` may be NULL. */
+int gradbus_abort(gradbus_group *group, const char *reason);
+/* Frees the handle. It needs no help from other ranks. */
+void gradbus_leave(gradbus_group *group);
+
+int gradbus_rank(const gradbus_group *group);
+int gradbus_size(const gradbus_group *group);
+/* What `rank` was in the group that this one was split or shrunk from. */
+int gradbus_parent_rank(const gradbus_group *group, int rank);
+/* 0 while the group is sound, otherwise its failure. */
+int gradbus_group_status(gradbus_group *group);
+
+/* Collectives. Argument order, counts and the meaning of "in place" follow NCCL. */
+
+int gradbus_allreduce(gradbus_group *group, const void *send, void *recv, size_t count,
+                      gradbus_dtype dtype, gradbus_op op, const gradbus_call *call);
+int gradbus_reduce(gradbus_group *group, const void *send, void *recv, size_t count,
+                   gradbus_dtype dtype, gradbus_op op, int root, const gradbus_call *call);
+int gradbus_broadcast(gradbus_group *group, const void *send, void *recv, size_t count,
+                      gradbus_dtype dtype, int root, const gradbus_call *call);
+int gradbus_allgather(gradbus_group *group, const void *send, void *recv, size_t send_count,
+                      gradbus_dtype dtype, const gradbus_call *call);
+int gradbus_reduce_scatter(gradbus_group *group, const void *send, void *recv, size_t recv_count,
+                           gradbus_dtype dtype, gradbus_op op, const gradbus_call *call);
+/* `count` elements go from each rank to each rank. */
+int gradbus_alltoall(gradbus_group *group, const void *send, void *recv, size_t count,
+                     gradbus_dtype dtype, const gradbus_call *call);
+int gradbus_gather(gradbus_group *group, const void *send, void *recv, size_t send_count,
+                   gradbus_dtype dtype, int root, const gradbus_call *call);
+int gradbus_scatter(gradbus_group *group, const void *send, void *recv, size_t recv_count,
+                    gradbus_dtype dtype, int root, const gradbus_call *call);
+int gradbus_barrier(gradbus_group *group, const gradbus_call *call);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

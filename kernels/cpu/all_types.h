@@ -1,0 +1,79 @@
+/* Builds the table REDUCERS from one_type.h. The including file has included vectors.h, and may
+ * name its own 16-bit conversions in F16_WIDEN, F16_NARROW, BF16_WIDEN and BF16_NARROW.
+ */
+#include <stdbool.h>
+#include <string.h>
+
+#include "kernels/cpu/reducers.h"
+
+#ifndef F16_WIDEN
+#define F16_WIDEN f16_widen
+#define F16_NARROW f16_narrow
+#endif
+#ifndef BF16_WIDEN
+#define BF16_WIDEN bf16_widen
+#define BF16_NARROW bf16_narrow
+#endif
+
+#define NAME f16
+#define STORED uint16_t
+#define VALUE float
+#define FLOAT_BITS int32_t
+#define WIDEN F16_WIDEN
+#define NARROW F16_NARROW
+#include "kernels/cpu/one_type.h"
+
+#define NAME bf16
+#define STORED uint16_t
+#define VALUE float
+#define FLOAT_BITS int32_t
+#define WIDEN BF16_WIDEN
+#define NARROW BF16_NARROW
+#include "kernels/cpu/one_type.h"
+
+#define NAME f32
+#define VALUE float
+#define FLOAT_BITS int32_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME f64
+#define VALUE double
+#define FLOAT_BITS int64_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME i8
+#define VALUE int8_t
+#define WRAPPING uint8_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME u8
+#define VALUE uint8_t
+#define WRAPPING uint8_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME i32
+#define VALUE int32_t
+#define WRAPPING uint32_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME u32
+#define VALUE uint32_t
+#define WRAPPING uint32_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME i64
+#define VALUE int64_t
+#define WRAPPING uint64_t
+#include "kernels/cpu/one_type.h"
+
+#define NAME u64
+#define VALUE uint64_t
+#define WRAPPING uint64_t
+#include "kernels/cpu/one_type.h"
+
+cpu_reducer *const REDUCERS[DTYPE_COUNT] = {
+    [GRADBUS_F16] = reduce_f16, [GRADBUS_BF16] = reduce_bf16, [GRADBUS_F32] = reduce_f32,
+    [GRADBUS_F64] = reduce_f64, [GRADBUS_I8] = reduce_i8,     [GRADBUS_U8] = reduce_u8,
+    [GRADBUS_I32] = reduce_i32, [GRADBUS_U32] = reduce_u32,   [GRADBUS_I64] = reduce_i64,
+    [GRADBUS_U64] = reduce_u64,
+};

@@ -1,0 +1,99 @@
+#include "kernels/cpu/cpu.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/parse.h"
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/float_mode.h"
+#include "kernels/cpu/reducers.h"
+
+/* A block is still in the first-level cache when it is copied to the other destinations. */
+#define BLOCK_BYTES (16 * KIB)
+
+static bool always(void) {
+    return true;
+}
+
+static const struct cpu_kernel portable = {"portable", always, reducers_portable};
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_avx2(void) {
+    unsigned eax;
+    unsigned ebx;
+    unsigned ecx;
+    unsigned edx;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           (ecx & bit_F16C);
+}
+
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+static const struct cpu_kernel avx512 = {"avx512", has_avx512, reducers_avx512};
+static const struct cpu_kernel avx2 = {"avx2", has_avx2, reducers_avx2};
+const struct cpu_kernel *const cpu_kernels[] = {&avx512, &avx2, &portable, NULL};
+#else
+static const struct cpu_kernel neon = {"neon", always, reducers_neon};
+const struct cpu_kernel *const cpu_kernels[] = {&neon, &portable, NULL};
+#endif
+
+static const struct cpu_kernel *_Atomic selected = &portable;
+
+int cpu_select(void) {
+    const struct cpu_kernel *usable[ARRAY_LENGTH(cpu_kernels)] = {&portable};
+    const char *names[ARRAY_LENGTH(cpu_kernels)];
+    int count = 0;
+    for (const struct cpu_kernel *const *kernel = cpu_kernels; *kernel; kernel++) {
+        if ((*kernel)->is_supported()) {
+            usable[count] = *kernel;
+            names[count++] = (*kernel)->name;
+        }
+    }
+    const char *wanted = getenv("GRADBUS_KERNEL");
+    int index = wanted && *wanted ? parse_choice("GRADBUS_KERNEL", wanted, names, count) : 0;
+    if (index < 0)
+        return index;
+    atomic_store_explicit(&selected, usable[index], memory_order_relaxed);
+    return 0;
+}
+
+const struct cpu_kernel *cpu_selected(void) {
+    return atomic_load_explicit(&selected, memory_order_relaxed);
+}
+
+static void fan_out(const struct task *task, const char *from, size_t offset, size_t bytes) {
+    for (uint32_t index = 0; index < task->destination_count; index++)
+        if (task->destinations[index] != from)
+            cpu_copy(task->destinations[index] + offset, from + offset, bytes);
+}
+
+static void reduce_block(const struct cpu_kernel *kernel, const struct task *task, size_t first,
+                         size_t end) {
+    first = kernel->reducers[task->dtype](task, task->destinations[0], first, end);
+    if (first < end)
+        reducers_scalar[task->dtype](task, task->destinations[0], first, end);
+}
+
+void cpu_run_with(const struct cpu_kernel *kernel, const struct task *task) {
+    int shift = __builtin_ctzll(dtype_size(task->dtype));
+    size_t bytes = task->count << shift;
+    float_mode mode = float_mode_enter();
+    for (size_t offset = 0; offset < bytes; offset += BLOCK_BYTES) {
+        size_t length = MIN(BLOCK_BYTES, bytes - offset);
+        if (task->op != TASK_COPY)
+            reduce_block(kernel, task, offset >> shift, (offset + length) >> shift);
+        fan_out(task, task->op == TASK_COPY ? task->sources[0] : task->destinations[0], offset,
+                length);
+    }
+    float_mode_restore(mode);
+}
+
+void cpu_run(const struct task *task) {
+    cpu_run_with(cpu_selected(), task);
+}

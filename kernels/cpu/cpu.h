@@ -1,0 +1,27 @@
+/* Runs tasks on the CPU, with the best instruction set that it has. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "kernels/task.h"
+
+/* Reduces elements from `first` into `to` in whole vectors, up to `end`. Returns where it stopped.
+ */
+typedef size_t cpu_reducer(const struct task *task, char *to, size_t first, size_t end);
+
+struct cpu_kernel {
+    const char *name;
+    bool (*is_supported)(void);
+    cpu_reducer *const *reducers; /* by type */
+};
+
+/* This architecture's kernels, best first, ending in NULL. */
+extern const struct cpu_kernel *const cpu_kernels[];
+
+/* Chooses the kernel for cpu_run: the one named by GRADBUS_KERNEL, or else the best. */
+int cpu_select(void);
+const struct cpu_kernel *cpu_selected(void);
+
+/* The first destination is read back to fill the others, so it should be the nearest. */
+void cpu_run(const struct task *task);
+void cpu_run_with(const struct cpu_kernel *kernel, const struct task *task);

@@ -1,0 +1,133 @@
+/* The template for one element type: defines reduce_NAME for every operator.
+ *
+ *   NAME        the type's name
+ *   VALUE       the type that arithmetic is done in
+ *   FLOAT_BITS  for floats: the signed integer of VALUE's size
+ *   WRAPPING    for integers: the unsigned integer of VALUE's size
+ *   STORED      the type in memory, if it is not VALUE; WIDEN and NARROW convert vectors
+ */
+#define PASTE(a, b) a##_##b
+#define EXPAND(a, b) PASTE(a, b)
+#define OWN(name) EXPAND(name, NAME)
+#define INLINE static inline __attribute__((always_inline))
+#define WIDTH LANES(sizeof(VALUE))
+#define VALUES OWN(values)
+#define UNROLL 4
+
+#ifndef STORED
+#define STORED VALUE
+#define WIDEN(vector) (vector)
+#define NARROW(vector) (vector)
+#endif
+
+typedef VECTOR_OF(VALUE, WIDTH) VALUES;
+typedef VECTOR_OF(STORED, WIDTH) OWN(stored);
+
+#ifdef FLOAT_BITS
+
+typedef VECTOR_OF(FLOAT_BITS, WIDTH) OWN(bits);
+
+INLINE VALUES OWN(combine)(VALUES a, VALUES b, uint32_t op) {
+    if (op == GRADBUS_PROD)
+        return a * b;
+    if (op != GRADBUS_MIN && op != GRADBUS_MAX)
+        return a + b;
+    /* Equal values differ at most in the sign of zero. All ones is a NaN. */
+    OWN(bits) x = (OWN(bits))a;
+    OWN(bits) y = (OWN(bits))b;
+    OWN(bits) chosen = op == GRADBUS_MIN ? SELECT(a < b, x, y) : SELECT(a > b, x, y);
+    chosen = SELECT(a == b, op == GRADBUS_MIN ? x | y : x & y, chosen);
+    return (VALUES)(chosen | (a != a) | (b != b)); // NOLINT(misc-redundant-expression)
+}
+
+INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t sources) {
+    const OWN(bits) zero = {0};
+    const FLOAT_BITS quiet_nan = (FLOAT_BITS)(sizeof(VALUE) == 4 ? 0x7fc00000 : 0x7ff8000000000000);
+    if (op == GRADBUS_AVG)
+        value /= (VALUE)sources;
+    return SELECT(value != value, zero + quiet_nan, value); // NOLINT(misc-redundant-expression)
+}
+
+#else
+
+typedef VECTOR_OF(WRAPPING, WIDTH) OWN(bits);
+
+INLINE VALUES OWN(combine)(VALUES a, VALUES b, uint32_t op) {
+    if (op == GRADBUS_MIN)
+        return SELECT(a < b, a, b);
+    if (op == GRADBUS_MAX)
+        return SELECT(a > b, a, b);
+    if (op == GRADBUS_PROD)
+        return (VALUES)((OWN(bits))a * (OWN(bits))b);
+    return (VALUES)((OWN(bits))a + (OWN(bits))b);
+}
+
+INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t sources) {
+    /* Lane by lane: the divisor may not fit the type, and no instruction set divides vectors. */
+    if (op == GRADBUS_AVG)
+        for (size_t lane = 0; lane < WIDTH; lane++)
+            value[lane] = (VALUE)(value[lane] / (uint16_t)sources);
+    return value;
+}
+
+#endif
+
+INLINE VALUES OWN(load)(const char *base, size_t index) {
+    OWN(stored) stored;
+    memcpy(&stored, base + index * sizeof(STORED), sizeof stored);
+    return WIDEN(stored);
+}
+
+/* Takes `vectors` vectors at a time through all sources, so that the sums stay in registers. */
+INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t end, uint32_t op,
+                         size_t vectors) {
+    const char *const *sources = task->sources;
+    const uint32_t source_count = task->source_count;
+    for (; end - at >= vectors * WIDTH; at += vectors * WIDTH) {
+        VALUES sums[UNROLL];
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; v++)
+            sums[v] = OWN(load)(sources[0], at + v * WIDTH);
+        for (uint32_t source = 1; source < source_count; source++) {
+#pragma GCC unroll 4
+            for (size_t v = 0; v < vectors; v++)
+                sums[v] = OWN(combine)(sums[v], OWN(load)(sources[source], at + v * WIDTH), op);
+        }
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; v++) {
+            OWN(stored) stored = NARROW(OWN(finish)(sums[v], op, source_count));
+            memcpy(to + (at + v * WIDTH) * sizeof(STORED), &stored, sizeof stored);
+        }
+    }
+    return at;
+}
+
+INLINE size_t OWN(apply)(const struct task *task, char *to, size_t at, size_t end, uint32_t op) {
+    if (WIDTH > 1)
+        at = OWN(sweep)(task, to, at, end, op, UNROLL);
+    return OWN(sweep)(task, to, at, end, op, 1);
+}
+
+static size_t OWN(reduce)(const struct task *task, char *to, size_t first, size_t end) {
+    /* A constant operator in each call gives each a loop of its own. */
+    switch (task->op) {
+    case GRADBUS_SUM:
+        return OWN(apply)(task, to, first, end, GRADBUS_SUM);
+    case GRADBUS_PROD:
+        return OWN(apply)(task, to, first, end, GRADBUS_PROD);
+    case GRADBUS_MIN:
+        return OWN(apply)(task, to, first, end, GRADBUS_MIN);
+    case GRADBUS_MAX:
+        return OWN(apply)(task, to, first, end, GRADBUS_MAX);
+    default:
+        return OWN(apply)(task, to, first, end, GRADBUS_AVG);
+    }
+}
+
+#undef NAME
+#undef VALUE
+#undef FLOAT_BITS
+#undef WRAPPING
+#undef STORED
+#undef WIDEN
+#undef NARROW

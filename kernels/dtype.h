@@ -1,0 +1,19 @@
+/* The element types and operators. Arguments are plain integers, since they may be out of range. */
+#pragma once
+
+#include <gradbus.h>
+
+enum { DTYPE_COUNT = GRADBUS_U64 + 1, OP_COUNT = GRADBUS_AVG + 1 };
+
+extern const char *const dtype_names[DTYPE_COUNT];
+extern const char *const op_names[OP_COUNT];
+
+/* 0 for an unknown type. */
+static inline size_t dtype_size(uint32_t dtype) {
+    static const uint8_t sizes[DTYPE_COUNT] = {
+        [GRADBUS_F16] = 2, [GRADBUS_BF16] = 2, [GRADBUS_F32] = 4, [GRADBUS_F64] = 8,
+        [GRADBUS_I8] = 1,  [GRADBUS_U8] = 1,   [GRADBUS_I32] = 4, [GRADBUS_U32] = 4,
+        [GRADBUS_I64] = 8, [GRADBUS_U64] = 8,
+    };
+    return dtype < DTYPE_COUNT ? sizes[dtype] : 0;
+}

@@ -1,0 +1,21 @@
+/* The one shape of work: combine the sources element by element, in order, and write the result
+ * to every destination.
+ *
+ * Every kernel gives the same bits. f16 and bf16 are widened to f32 and rounded once, to nearest
+ * even. An average is the sum divided by the number of sources. Any NaN becomes the positive quiet
+ * one, min and max propagate it, and they order -0 below +0. Integers wrap.
+ */
+#pragma once
+
+#include "kernels/dtype.h"
+
+/* In place of an operator: copy the only source's bits. */
+enum { TASK_COPY = OP_COUNT };
+
+struct task {
+    const char *const *sources;
+    char *const *destinations; /* each is the same as a source, or overlaps none */
+    size_t count;              /* elements */
+    uint32_t source_count, destination_count;
+    uint32_t dtype, op;
+};

@@ -1,0 +1,23 @@
+/* Small blocking operations: each rank's whole input travels with its descriptor, and each rank
+ * computes its own result from all of them. That takes one exchange of cache lines, not two.
+ *
+ * It applies only if every rank offers it. Otherwise the copies are ignored and tasks do the work.
+ * A rank that has offered it publishes nothing more until the operation has ended; that keeps the
+ * channel in order, and lets larger inputs alternate between just two areas.
+ */
+#pragma once
+
+#include "collective/operation.h"
+
+/* Every rank reads every input, so the limit falls as the group grows. */
+static inline bool eager_fits(const struct descriptor *call, uint32_t ranks) {
+    uint64_t bytes = shape_bytes(call, SEND, ranks);
+    return bytes <= INLINE_BYTES ||
+           bytes * ranks <= UINT64_C(2) * EAGER_BYTES / (ranks > 1 ? 1 : 2);
+}
+
+/* Call before publishing the descriptor. */
+void eager_offer(const struct channel_map *map, uint32_t rank, uint64_t sequence,
+                 const struct descriptor *call, const char *send);
+/* Computes the worker's result, once the descriptors agree. */
+void eager_finish(struct operation *operation, const char *send, char *recv);

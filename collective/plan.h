@@ -1,0 +1,39 @@
+/* Cuts an operation into tasks: a lane for each cell, and a task for each round of each lane.
+ *
+ * The cut depends only on what all ranks agree on, so each process works it out for itself.
+ */
+#pragma once
+
+#include "collective/shape.h"
+
+struct plan {
+    struct descriptor call; /* any rank's: flags and places play no part */
+    const struct shape *shape;
+    uint32_t ranks, lanes;
+    uint64_t rounds;
+    uint64_t block_bytes; /* `count` elements */
+    uint64_t cell_bytes;
+    uint64_t piece_bytes; /* of a cell, in one round */
+};
+
+/* `staged`: whether any rank's data goes through staging, which takes smaller pieces. */
+void plan_init(struct plan *plan, const struct descriptor *call, uint32_t ranks, bool staged);
+
+static inline bool plan_has_cell(const struct plan *plan, enum side side, uint32_t rank,
+                                 uint32_t cell) {
+    return shape_uses(&plan->call, side, rank) &&
+           (plan->shape->layout[side] != LAYOUT_OWN_CELL || cell == rank);
+}
+
+/* Where a piece starts in the buffer of a rank that has the cell. */
+static inline uint64_t plan_offset(const struct plan *plan, enum side side, uint32_t cell,
+                                   uint64_t round) {
+    uint64_t cells_before = plan->shape->layout[side] == LAYOUT_OWN_CELL ? 0 : cell;
+    return cells_before * plan->cell_bytes + round * plan->piece_bytes;
+}
+
+/* A piece's length. The last cell of a sliced buffer may run out before the last round. */
+uint64_t plan_piece_bytes(const struct plan *plan, uint32_t cell, uint64_t round);
+
+/* The lane that handles a rank's cell in that round. */
+uint32_t plan_lane_of(const struct plan *plan, uint32_t rank, uint32_t cell, uint64_t round);

@@ -1,0 +1,80 @@
+/* What each collective reads and writes.
+ *
+ * Data is thought of as cells, one for each rank. Cell c of the result is made from cell c of
+ * every rank that sends one, and goes to every rank that receives one. Alltoall alone differs:
+ * rank a's cell b becomes rank b's cell a.
+ */
+#pragma once
+
+#include "kernels/dtype.h"
+#include "shm/ring.h"
+
+enum kind {
+    KIND_BARRIER,
+    KIND_ALLREDUCE,
+    KIND_REDUCE,
+    KIND_BROADCAST,
+    KIND_ALLGATHER,
+    KIND_REDUCE_SCATTER,
+    KIND_ALLTOALL,
+    KIND_GATHER,
+    KIND_SCATTER,
+    KIND_COUNT
+};
+
+enum side { SEND, RECV, SIDE_COUNT };
+
+enum layout {
+    LAYOUT_NONE,
+    LAYOUT_SLICED,    /* `count` elements, cut into the cells */
+    LAYOUT_OWN_CELL,  /* `count` elements, which are the rank's own cell */
+    LAYOUT_ALL_CELLS, /* `count` elements for each cell */
+};
+
+struct shape {
+    const char *name;
+    enum layout layout[SIDE_COUNT];
+    bool root_only[SIDE_COUNT];
+    bool reduces;
+};
+
+extern const struct shape shapes[KIND_COUNT];
+
+/* Why a call is invalid. Other ranks learn it from the descriptor. */
+enum refusal {
+    REFUSAL_NONE,
+    REFUSAL_KIND,
+    REFUSAL_DTYPE,
+    REFUSAL_OP,
+    REFUSAL_ROOT,
+    REFUSAL_SIZE,
+    REFUSAL_NULL,
+    REFUSAL_ALIGNMENT,
+    REFUSAL_OVERLAP,
+    REFUSAL_RANGE,
+    REFUSAL_QUARANTINE,
+    REFUSAL_STREAM,
+    REFUSAL_COUNT
+};
+
+const char *refusal_text(uint64_t refusal);
+
+/* Checks all of a descriptor but its buffers. The functions below need one that has passed. */
+enum refusal shape_check(const struct descriptor *descriptor, uint32_t ranks);
+
+static inline bool shape_uses(const struct descriptor *descriptor, enum side side, uint32_t rank) {
+    const struct shape *shape = &shapes[descriptor->kind];
+    return shape->layout[side] != LAYOUT_NONE &&
+           (!shape->root_only[side] || rank == (uint32_t)descriptor->root);
+}
+
+/* The size of the buffer on that side, for a rank that uses it. */
+static inline uint64_t shape_bytes(const struct descriptor *descriptor, enum side side,
+                                   uint32_t ranks) {
+    uint64_t cells = shapes[descriptor->kind].layout[side] == LAYOUT_ALL_CELLS ? ranks : 1;
+    return descriptor->count * dtype_size(descriptor->dtype) * cells;
+}
+
+static inline bool side_is_staged(const struct descriptor *descriptor, enum side side) {
+    return descriptor->flags & (side == SEND ? DESCRIPTOR_SEND_STAGED : DESCRIPTOR_RECV_STAGED);
+}

@@ -1,0 +1,94 @@
+#include "collective/stall.h"
+
+static bool blame_absent(const struct operation *operation, struct rank_set *blamed) {
+    for (uint32_t rank = 0; rank < operation->ranks; rank++)
+        if (!ring_entry_holds(operation_entry(operation, rank), operation->sequence))
+            rank_set_add(blamed, rank);
+    return rank_set_count(blamed) > 0;
+}
+
+/* Nobody can publish an operation while a rank still needs the entry that it would replace. */
+static bool blame_unretired(const struct operation *operation, struct rank_set *blamed) {
+    for (uint32_t rank = 0; rank < operation->ranks; rank++)
+        if (!sequence_before(operation->sequence,
+                             ring_retired(operation->map, rank) + RING_ENTRIES))
+            rank_set_add(blamed, rank);
+    return rank_set_count(blamed) > 0;
+}
+
+static uint64_t read_lane(const struct operation *operation, uint32_t lane) {
+    return atomic_load_explicit(&operation_entry(operation, lane)->lane, memory_order_relaxed);
+}
+
+static uint64_t read_staged(const struct operation *operation, uint32_t rank) {
+    return atomic_load_explicit(&operation_entry(operation, rank)->staged_rounds,
+                                memory_order_relaxed);
+}
+
+uint64_t stall_fingerprint(const struct operation *operation) {
+    uint64_t sum = 0;
+    for (uint32_t rank = 0; rank < operation->ranks; rank++)
+        sum += read_lane(operation, rank) + read_staged(operation, rank);
+    return sum;
+}
+
+/* Later rounds wait for the first unfinished one, so only that one shows who is at fault. */
+static void blame_workers(const struct operation *operation, struct rank_set *blamed) {
+    uint64_t round = operation->plan.rounds;
+    for (uint32_t lane = 0; lane < operation->plan.lanes; lane++)
+        round = MIN(round, lane_rounds_done(read_lane(operation, lane), operation->sequence));
+    for (uint32_t rank = 0; rank < operation->ranks; rank++)
+        if ((operation->descriptors[rank].flags & DESCRIPTOR_STAGED) &&
+            read_staged(operation, rank) <= round)
+            rank_set_add(blamed, rank);
+    if (rank_set_count(blamed))
+        return;
+    for (uint32_t lane = 0; lane < operation->plan.lanes; lane++) {
+        uint64_t word = read_lane(operation, lane);
+        if (lane_rounds_done(word, operation->sequence) > round)
+            continue;
+        if (lane_is_held(word) && lane_holder(word) < operation->ranks)
+            rank_set_add(blamed, lane_holder(word));
+        else if (operation->descriptors[lane].flags & DESCRIPTOR_OWNS_LANE)
+            rank_set_add(blamed, lane);
+    }
+}
+
+void stall_explain(const struct operation *operation, bool bound, struct rank_set *blamed,
+                   struct text *text) {
+    *blamed = (struct rank_set){0};
+    const char *deed = "finish a part of it";
+    if (bound)
+        blame_workers(operation, blamed);
+    else if (blame_unretired(operation, blamed))
+        deed = "finish earlier operations";
+    else if (blame_absent(operation, blamed))
+        deed = "call it";
+    if (rank_set_count(blamed))
+        roster_describe(operation->map->roster, blamed, text);
+    else
+        text_append(text, "the daemon");
+    text_append(text, " to %s", deed);
+}
+
+static bool is_claimant(const struct roster *roster, uint64_t lane, bool count_engines) {
+    if (!lane_is_held(lane))
+        return false;
+    uint32_t holder = lane_holder(lane);
+    if (holder >= roster->size)
+        return count_engines;
+    return !atomic_load_explicit(&roster->page->seats[holder].gone, memory_order_acquire);
+}
+
+bool stall_has_claimants(const struct channel_map *map, bool count_engines) {
+    for (uint32_t rank = 0; rank < map->roster->size; rank++) {
+        for (uint32_t slot = 0; slot < RING_ENTRIES; slot++) {
+            /* Sequentially consistent, to pair with the claim. */
+            uint64_t lane =
+                atomic_load_explicit(&ring_entry(map, rank, slot)->lane, memory_order_seq_cst);
+            if (is_claimant(map->roster, lane, count_engines))
+                return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,15 @@
+/* Who is holding a channel up, read from the rings alone. */
+#pragma once
+
+#include "collective/operation.h"
+
+/* A number that changes whenever any part of a bound operation gets done. */
+uint64_t stall_fingerprint(const struct operation *operation);
+
+/* Appends, say, "rank 2 (pid 8113) to call it", and gives the ranks at fault. There are none if
+ * it is the daemon. `bound` says whether the operation has been bound. */
+void stall_explain(const struct operation *operation, bool bound, struct rank_set *blamed,
+                   struct text *text);
+
+/* Whether a worker that has not gone holds a lane. After a failure, it may write at any time. */
+bool stall_has_claimants(const struct channel_map *map, bool count_engines);

@@ -1,0 +1,57 @@
+#include "shm/bell.h"
+
+#include <linux/futex.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+static void wake_all(struct channel_page *page) {
+    syscall(SYS_futex, &page->signal, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+void bell_ring(const struct channel_map *map, uint64_t sequence) {
+    struct channel_page *page = map->page;
+    if (bell_engine_listens(map, sequence) &&
+        atomic_exchange_explicit(&page->engine_asleep, 0, memory_order_relaxed))
+        eventfd_write(map->doorbell, 1);
+    /* Adding one clears the flag and changes the value. If that fails, another waker has done it.
+     */
+    uint32_t signal = atomic_load_explicit(&page->signal, memory_order_relaxed);
+    if ((signal & BELL_SLEEPER) &&
+        atomic_compare_exchange_strong_explicit(&page->signal, &signal, signal + 1,
+                                                memory_order_release, memory_order_relaxed))
+        wake_all(page);
+}
+
+void bell_wake_ranks(const struct channel_map *map) {
+    atomic_fetch_add_explicit(&map->page->signal, 2, memory_order_seq_cst);
+    wake_all(map->page);
+}
+
+void bell_delegate(const struct channel_map *map, uint64_t sequence) {
+    _Atomic uint64_t *until = &map->page->delegated_until;
+    uint64_t seen = atomic_load_explicit(until, memory_order_relaxed);
+    while (!sequence_before(sequence, seen) &&
+           !atomic_compare_exchange_weak_explicit(until, &seen, sequence + 1, memory_order_relaxed,
+                                                  memory_order_relaxed)) {
+    }
+}
+
+uint32_t bell_arm(const struct channel_map *map) {
+    uint32_t signal =
+        atomic_fetch_or_explicit(&map->page->signal, BELL_SLEEPER, memory_order_seq_cst);
+    bell_fence();
+    return signal | BELL_SLEEPER;
+}
+
+void bell_sleep(const struct channel_map *map, uint32_t armed, uint64_t timeout_ns) {
+    struct timespec timeout = ns_to_timespec(timeout_ns);
+    syscall(SYS_futex, &map->page->signal, FUTEX_WAIT, armed, &timeout, NULL, 0);
+}
+
+void bell_set_engine_asleep(const struct channel_map *map, bool asleep) {
+    atomic_store_explicit(&map->page->engine_asleep, asleep, memory_order_relaxed);
+    bell_fence();
+}

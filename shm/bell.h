@@ -1,0 +1,44 @@
+/* Sleeping and waking on a channel, with a system call only when someone sleeps.
+ *
+ * Ranks sleep on the `signal` futex, whose low bit says that one may be there. The daemon sleeps
+ * behind the doorbell, an eventfd, and says so in `engine_asleep`. In both cases the sleeper sets
+ * its flag, fences, and looks for work once more; whoever makes progress stores it, fences, and
+ * looks at the flags. One of the two sees the other.
+ */
+#pragma once
+
+#include "shm/ring.h"
+
+enum { BELL_SLEEPER = 1 };
+
+static inline void bell_fence(void) {
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+static inline bool bell_engine_listens(const struct channel_map *map, uint64_t sequence) {
+    struct channel_page *page = map->page;
+    return map->doorbell >= 0 &&
+           sequence_before(sequence,
+                           atomic_load_explicit(&page->delegated_until, memory_order_relaxed)) &&
+           atomic_load_explicit(&page->engine_asleep, memory_order_relaxed);
+}
+
+/* Call after storing progress on an operation: would anyone sleep through it? */
+static inline bool bell_has_listeners(const struct channel_map *map, uint64_t sequence) {
+    bell_fence();
+    return (atomic_load_explicit(&map->page->signal, memory_order_relaxed) & BELL_SLEEPER) ||
+           bell_engine_listens(map, sequence);
+}
+
+void bell_ring(const struct channel_map *map, uint64_t sequence);
+/* Wakes the ranks whatever the flag says, as after a failure. */
+void bell_wake_ranks(const struct channel_map *map);
+/* Call before publishing an operation that the daemon must run. */
+void bell_delegate(const struct channel_map *map, uint64_t sequence);
+
+/* A rank arms, looks for work once more, and then sleeps on the value that arming returned. */
+uint32_t bell_arm(const struct channel_map *map);
+void bell_sleep(const struct channel_map *map, uint32_t armed, uint64_t timeout_ns);
+
+/* After setting it, the engine looks for work once more. */
+void bell_set_engine_asleep(const struct channel_map *map, bool asleep);

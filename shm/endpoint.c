@@ -1,0 +1,72 @@
+#include "shm/endpoint.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "base/hash.h"
+#include "shm/wire.h"
+
+bool endpoint_of_user_service(char address[static ADDRESS_BYTES]) {
+    const char *directory = getenv("XDG_RUNTIME_DIR");
+    return directory && *directory &&
+           snprintf(address, ADDRESS_BYTES, "%s/gradbus/gradbus.sock", directory) < ADDRESS_BYTES;
+}
+
+void endpoint_of_job(char address[static ADDRESS_BYTES], const char *job) {
+    snprintf(address, ADDRESS_BYTES, "@gradbus/%u/v%d/%016" PRIx64, geteuid(), WIRE_VERSION,
+             hash_text(HASH_SEED, job));
+}
+
+/* Returns a new socket, and the address in the kernel's form. */
+static int prepare(const char *address, struct sockaddr_un *name, socklen_t *name_bytes) {
+    size_t length = strlen(address);
+    if (length >= sizeof name->sun_path)
+        return -ENAMETOOLONG;
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    memcpy(name->sun_path, address, length + 1);
+    if (*address == '@')
+        name->sun_path[0] = '\0';
+    *name_bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length);
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    return fd < 0 ? -errno : fd;
+}
+
+int endpoint_listen(const char *address) {
+    struct sockaddr_un name;
+    socklen_t name_bytes = 0;
+    CLEANUP_CLOSE int fd = prepare(address, &name, &name_bytes);
+    if (fd >= 0 &&
+        (bind(fd, (struct sockaddr *)&name, name_bytes) < 0 || listen(fd, SOMAXCONN) < 0))
+        return -errno;
+    return fd_take(&fd);
+}
+
+int endpoint_connect(const char *address, uint64_t timeout_ns) {
+    struct sockaddr_un name;
+    socklen_t name_bytes = 0;
+    CLEANUP_CLOSE int fd = prepare(address, &name, &name_bytes);
+    uint64_t deadline_ns = clock_now_ns() + timeout_ns;
+    while (fd >= 0) {
+        /* This bounds the wait for room in the daemon's backlog. */
+        uint64_t left_ms = (uint64_t)clock_ms_until(deadline_ns) + 1;
+        struct timeval left = {(time_t)(left_ms / 1000), (suseconds_t)(left_ms % 1000 * 1000)};
+        setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &left, sizeof left);
+        if (connect(fd, (struct sockaddr *)&name, name_bytes) == 0)
+            break;
+        if (errno != EINTR)
+            return errno == EAGAIN ? -ETIMEDOUT : -errno;
+    }
+    return fd_take(&fd);
+}
+
+int endpoint_connect_service(char address[static ADDRESS_BYTES], uint64_t timeout_ns) {
+    int fd = endpoint_of_user_service(address) ? endpoint_connect(address, timeout_ns) : -ENOENT;
+    if (fd >= 0 || fd == -ETIMEDOUT)
+        return fd;
+    memcpy(address, SYSTEM_SOCKET, sizeof SYSTEM_SOCKET);
+    return endpoint_connect(address, timeout_ns);
+}

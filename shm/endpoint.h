@@ -1,0 +1,20 @@
+/* Where daemons listen. An address is a path, or "@name" in the abstract namespace. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { ADDRESS_BYTES = 108 };
+
+#define SYSTEM_SOCKET "/run/gradbus/gradbus.sock"
+
+/* The user service's socket. False where XDG_RUNTIME_DIR is not set. */
+bool endpoint_of_user_service(char address[static ADDRESS_BYTES]);
+/* The socket of the daemon that serves this user's `job` alone. */
+void endpoint_of_job(char address[static ADDRESS_BYTES], const char *job);
+
+/* These return a descriptor, or a negative errno. */
+int endpoint_listen(const char *address);
+int endpoint_connect(const char *address, uint64_t timeout_ns);
+/* Tries the user's service and then the system's, and says which answered. */
+int endpoint_connect_service(char address[static ADDRESS_BYTES], uint64_t timeout_ns);

@@ -1,0 +1,131 @@
+/* The layout of a channel's segment: a header, then a ring for each rank.
+ *
+ * Operation s of the channel is entry s modulo RING_ENTRIES of every ring. Only its rank writes a
+ * ring, except for the lane words, which any worker may claim. An entry is reused once every rank
+ * has retired its operation; until then it is also the record of what happened and when.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "shm/roster.h"
+
+enum {
+    MAX_CHANNELS = 32,
+    RING_ENTRIES = 64,
+    INLINE_BYTES = 336,
+    EAGER_BYTES = 32 << 10,
+    STAGING_SLOTS = 4,
+    STAGING_SLOT_BYTES = 128 << 10,
+};
+
+/* Every counter starts just below its wrap, so that each run crosses it early. Every entry has
+ * been stamped before the sequence reaches the zero that fresh memory holds. */
+#define FIRST_SEQUENCE (UINT64_C(0) - UINT64_C(2) * RING_ENTRIES)
+#define FIRST_SIGNAL (UINT32_C(0) - 8)
+
+static inline bool sequence_before(uint64_t a, uint64_t b) {
+    return (int64_t)(a - b) < 0;
+}
+
+enum descriptor_flag {
+    DESCRIPTOR_SEND_STAGED = 1 << 0, /* ordinary memory, which the rank copies through staging */
+    DESCRIPTOR_RECV_STAGED = 1 << 1,
+    DESCRIPTOR_OWNS_LANE = 1 << 2, /* only this rank runs its lane, straight from its memory */
+    DESCRIPTOR_EAGER = 1 << 3,     /* the whole input came along */
+    DESCRIPTOR_REFUSED = 1 << 4,   /* the call was invalid; `count` holds an enum refusal */
+    DESCRIPTOR_STAGED = DESCRIPTOR_SEND_STAGED | DESCRIPTOR_RECV_STAGED,
+};
+
+struct descriptor {
+    uint64_t count;
+    uint64_t tag;        /* must agree; 0 for an operation that is matched by position */
+    uint64_t send, recv; /* places */
+    int32_t root;
+    uint8_t kind, dtype, op, flags;
+};
+
+enum { DESCRIPTOR_WORDS = sizeof(struct descriptor) / sizeof(uint64_t) };
+
+struct ring_entry {
+    /* Written before the stamp and read by every rank: one cache line for a small operation. */
+    _Atomic uint64_t stamp; /* the sequence number */
+    _Atomic uint64_t descriptor[DESCRIPTOR_WORDS];
+    char payload[INLINE_BYTES];
+
+    /* Changed while the operation runs. */
+    _Alignas(128) _Atomic uint64_t lane; /* see collective/lane.h */
+    _Atomic uint64_t staged_rounds;
+    _Atomic uint64_t submitted_ticks, finished_ticks;
+};
+
+struct ring {
+    _Alignas(128) _Atomic uint64_t retired; /* the first operation that the rank still needs */
+    struct ring_entry entries[RING_ENTRIES];
+    _Alignas(4096) char eager[2][EAGER_BYTES];
+    char staging[STAGING_SLOTS][STAGING_SLOT_BYTES];
+};
+
+struct channel_page {
+    _Atomic uint32_t signal;          /* a futex: see bell.h */
+    _Atomic uint32_t engine_asleep;   /* the doorbell is the only way to reach the daemon */
+    _Atomic uint64_t delegated_until; /* the daemon is needed for operations before this */
+    struct ring rings[];
+};
+
+_Static_assert(sizeof(struct descriptor) == 40 && sizeof(struct ring_entry) == 512 &&
+                   sizeof(struct ring) == 626688 && sizeof(struct channel_page) == 4096,
+               "a new layout needs a new WIRE_VERSION");
+
+/* A process's own view of a channel. */
+struct channel_map {
+    struct channel_page *page;
+    const struct roster *roster;
+    uint32_t index;
+    int doorbell; /* -1 in the daemon, which never needs to call itself */
+};
+
+static inline size_t channel_bytes(uint32_t ranks) {
+    return sizeof(struct channel_page) + ranks * sizeof(struct ring);
+}
+
+static inline void channel_page_init(struct channel_page *page, uint32_t ranks) {
+    atomic_init(&page->signal, FIRST_SIGNAL);
+    atomic_init(&page->engine_asleep, 1);
+    atomic_init(&page->delegated_until, FIRST_SEQUENCE);
+    for (uint32_t rank = 0; rank < ranks; rank++)
+        atomic_init(&page->rings[rank].retired, FIRST_SEQUENCE);
+}
+
+static inline struct ring_entry *ring_entry(const struct channel_map *map, uint32_t rank,
+                                            uint64_t sequence) {
+    return &map->page->rings[rank].entries[sequence % RING_ENTRIES];
+}
+
+/* Acquires the descriptor and the rank's input. */
+static inline bool ring_entry_holds(const struct ring_entry *entry, uint64_t sequence) {
+    return atomic_load_explicit(&entry->stamp, memory_order_acquire) == sequence;
+}
+
+/* Each word is released, so that a late reader of a reused entry also sees why it was reused. */
+static inline void ring_entry_publish(struct ring_entry *entry, uint64_t sequence,
+                                      const struct descriptor *descriptor) {
+    uint64_t words[DESCRIPTOR_WORDS];
+    memcpy(words, descriptor, sizeof words);
+    for (size_t word = 0; word < DESCRIPTOR_WORDS; word++)
+        atomic_store_explicit(&entry->descriptor[word], words[word], memory_order_release);
+    atomic_store_explicit(&entry->stamp, sequence, memory_order_release);
+}
+
+/* Everything that is decided about an operation is decided from such a copy. */
+static inline void ring_entry_copy(const struct ring_entry *entry, struct descriptor *descriptor) {
+    for (size_t word = 0; word < DESCRIPTOR_WORDS; word++) {
+        uint64_t value = atomic_load_explicit(&entry->descriptor[word], memory_order_acquire);
+        memcpy((char *)descriptor + word * sizeof value, &value, sizeof value);
+    }
+}
+
+static inline uint64_t ring_retired(const struct channel_map *map, uint32_t rank) {
+    return atomic_load_explicit(&map->page->rings[rank].retired, memory_order_acquire);
+}

@@ -1,0 +1,62 @@
+/* A group's shared page: who its ranks are, and whether it has failed.
+ *
+ * Any rank, or the daemon, may fail the group, and needs nobody's help to do it. Each has a record
+ * of its own to fill in, and one compare-and-swap then names the record that counts. So a writer
+ * that dies half-way leaves nothing half-written in view.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/rank_set.h"
+#include "shm/wire.h"
+
+struct failure {
+    int32_t status;
+    struct rank_set blamed; /* ranks that a shrink does not wait for */
+    char text[ERROR_TEXT_BYTES];
+};
+
+struct roster_seat {
+    int32_t pid, parent_rank;
+    _Atomic uint32_t gone; /* it has left or died, and runs no more tasks */
+    struct failure failure;
+};
+
+/* How the job fits the CPUs that it may use. */
+struct crowding {
+    uint32_t ranks;
+    uint32_t cpus;      /* in the ranks' affinity masks, taken together */
+    uint32_t cpu_quota; /* the most that any rank's cgroup allows */
+};
+
+struct roster_page {
+    _Atomic uint32_t failed_by; /* 0, or 1 + the seat whose record counts */
+    struct crowding crowding;
+    _Alignas(128) struct roster_seat seats[]; /* one per rank, then the daemon's */
+};
+
+/* A process's own view. Nothing in it is read back from shared memory. */
+struct roster {
+    struct roster_page *page;
+    uint32_t size;
+    char name[NAME_BYTES];
+};
+
+static inline size_t roster_bytes(uint32_t size) {
+    return sizeof(struct roster_page) + (size + 1) * sizeof(struct roster_seat);
+}
+
+/* Sequentially consistent: see the claim in collective/operation.c. */
+static inline bool roster_has_failed(const struct roster *roster) {
+    return atomic_load_explicit(&roster->page->failed_by, memory_order_seq_cst) != 0;
+}
+
+/* `author` is a rank, or the size for the daemon. One author's calls must not overlap. Returns
+ * whether this is the group's first failure. */
+bool roster_fail(const struct roster *roster, uint32_t author, int status, const char *text,
+                 const struct rank_set *blamed);
+/* A checked copy of a failed group's record. */
+void roster_read_failure(const struct roster *roster, struct failure *failure);
+/* Appends "rank 2 (pid 8113)", or "ranks 0, 1 and 3". */
+void roster_describe(const struct roster *roster, const struct rank_set *ranks, struct text *text);

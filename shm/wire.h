@@ -1,0 +1,98 @@
+/* The messages on the daemon's socket, which is of type SOCK_SEQPACKET.
+ *
+ * A client sends a request and, unless it is marked one-way, reads one reply. The daemon never
+ * speaks unasked. A request that waits for other ranks is answered at once with a ticket: a socket
+ * on which the real reply arrives later.
+ */
+#pragma once
+
+#include <sched.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+
+/* The version covers these messages and the layouts in roster.h and ring.h. */
+enum { WIRE_VERSION_OLDEST = 1, WIRE_VERSION = 1, WIRE_MAGIC = 0x73756267 };
+enum { NAME_BYTES = 128, WIRE_MAX_FDS = 3 };
+
+/* The first message and its reply have this layout in every version. */
+struct wire_hello {
+    uint32_t magic, oldest_version, newest_version;
+    char job[NAME_BYTES];
+};
+
+struct wire_welcome {
+    uint32_t magic, oldest_version, newest_version;
+    uint32_t version; /* the one agreed on, or 0 if there is none in common */
+    int32_t status, pid;
+    char text[ERROR_TEXT_BYTES];
+};
+
+enum wire_type {
+    WIRE_ALLOC = 1, /* reply: a place */
+    WIRE_FREE,      /* one-way */
+    WIRE_ARENA,     /* reply: a size and a segment */
+    WIRE_JOIN,      /* reply: a ticket. Its reply: a membership and the roster's segment. */
+    WIRE_SPLIT,     /* the same */
+    WIRE_SHRINK,    /* the same */
+    WIRE_CHANNEL,   /* reply: a segment and a doorbell */
+    WIRE_LEAVE,     /* one-way */
+    WIRE_FAILED,    /* one-way: the roster now holds a failure */
+    WIRE_STALLED,   /* one-way: a warning for the log */
+};
+
+struct wire_request {
+    uint32_t type;
+    uint32_t member; /* which of the client's memberships, for requests about a group */
+    union {
+        struct {
+            uint64_t bytes;
+            int32_t device, numa_node;
+            uint32_t backing, flags;
+        } alloc;
+        struct {
+            uint64_t place;
+            uint32_t quarantined;
+        } free;
+        uint32_t arena;
+        uint32_t channel;
+        struct {
+            uint64_t timeout_ns;
+            int32_t rank, size;    /* join */
+            int32_t color, key;    /* split */
+            char name[NAME_BYTES]; /* join */
+            uint32_t cpu_quota;
+            cpu_set_t cpus;
+        } meet;
+        char text[ERROR_TEXT_BYTES];
+    };
+};
+
+struct wire_reply {
+    int32_t status;
+    union {
+        char text[ERROR_TEXT_BYTES]; /* if the status is not 0 */
+        uint64_t place;
+        uint64_t bytes;
+        struct {
+            uint32_t member, rank, size; /* a size of 0: no group */
+            char name[NAME_BYTES];
+        } group;
+    };
+};
+
+struct wire_fds {
+    int fds[WIRE_MAX_FDS];
+    uint32_t count;
+    bool truncated; /* some did not fit in this process's descriptor table */
+};
+
+void wire_fds_close(struct wire_fds *fds);
+#define CLEANUP_FDS __attribute__((cleanup(wire_fds_close)))
+
+/* Neither call blocks. Both return a negative errno on failure. */
+int wire_send(int socket, const void *message, size_t bytes, const struct wire_fds *fds);
+/* Returns the message's full length, or 0 once the peer has gone. With no `fds`, any are dropped.
+ */
+ssize_t wire_receive(int socket, void *message, size_t capacity, struct wire_fds *fds);

@@ -1,0 +1,132 @@
+#include "daemon/channel.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+
+#include "collective/match.h"
+#include "daemon/server.h"
+
+/* Below this, waking another engine costs more than it saves. */
+#define LARGE_BYTES (128 * KIB)
+
+static void on_doorbell(struct loop_watch *watch) {
+    struct channel *channel = CONTAINER_OF(watch, struct channel, doorbell);
+    struct group *group = channel->group;
+    /* A failed group needs no engine, and may have no reference left to share with one. */
+    if (group->has_failed)
+        return;
+    int status = engines_call(group->job->server->engines, channel, channel->home);
+    if (status < 0)
+        group_fail(group, status, error_text(), NULL);
+}
+
+static void on_corruption(struct loop_call *call) {
+    struct channel *channel = CONTAINER_OF(call, struct channel, corruption);
+    group_fail(channel->group, GRADBUS_EPROTOCOL, channel->corruption_text, NULL);
+    group_unref(channel->group);
+}
+
+int channel_open(struct group *group, uint32_t index) {
+    if (group->channels[index])
+        return 0;
+    struct server *server = group->job->server;
+    uint32_t post_count = engines_count(server->engines);
+    struct channel *channel = calloc(1, sizeof *channel + post_count * sizeof *channel->posts);
+    if (!channel)
+        return ERROR_NO_MEMORY();
+    channel->group = group;
+    channel->doorbell = (struct loop_watch){
+        .fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .edge = true, .ready = on_doorbell};
+    channel->corruption.run = on_corruption;
+    channel->home = engines_next_home(server->engines);
+    channel->post_count = post_count;
+    for (uint32_t engine = 0; engine < post_count; engine++)
+        channel->posts[engine].channel = channel;
+
+    int status = channel->doorbell.fd < 0
+                     ? ERROR_SYSTEM(errno, "the daemon cannot create a doorbell")
+                     : paid_segment_init(&channel->memory, &server->quota, "gradbus-channel",
+                                         channel_bytes(group->roster.size), group->job->backing);
+    if (status == 0)
+        status = loop_watch(server->loop, &channel->doorbell);
+    if (status < 0) {
+        channel_free(channel);
+        return status;
+    }
+    channel->map =
+        (struct channel_map){(void *)channel->memory.segment.base, &group->roster, index, -1};
+    channel_page_init(channel->map.page, group->roster.size);
+    group->channels[index] = channel;
+    return 0;
+}
+
+void channel_free(struct channel *channel) {
+    for (uint32_t engine = 0; engine < channel->post_count; engine++)
+        operation_deinit(&channel->posts[engine].operation);
+    loop_close(channel->group->job->server->loop, &channel->doorbell);
+    paid_segment_deinit(&channel->memory);
+    free(channel);
+}
+
+static enum step move_to(struct post *post, uint64_t sequence) {
+    operation_begin(&post->operation, sequence);
+    post->is_bound = false;
+    return STEP_MOVED;
+}
+
+static bool is_retired_anywhere(const struct operation *operation) {
+    for (uint32_t rank = 0; rank < operation->ranks; rank++)
+        if (sequence_before(operation->sequence, ring_retired(operation->map, rank)))
+            return true;
+    return false;
+}
+
+static void report_corruption(struct channel *channel, const struct operation *operation) {
+    if (atomic_flag_test_and_set_explicit(&channel->is_corrupt, memory_order_relaxed))
+        return;
+    struct text text = {0};
+    match_name_operation(&channel->map, operation->sequence, operation->descriptors->kind, &text);
+    text_append(&text, " is corrupt: %s", error_text());
+    text_copy(channel->corruption_text, text.chars, sizeof channel->corruption_text);
+    group_ref(channel->group);
+    loop_post(channel->group->job->server->loop, &channel->corruption);
+}
+
+static enum step begin(struct post *post) {
+    struct channel *channel = post->channel;
+    struct operation *operation = &post->operation;
+    uint64_t wanted_until =
+        atomic_load_explicit(&channel->map.page->delegated_until, memory_order_relaxed);
+    if (!sequence_before(operation->sequence, wanted_until) || !operation_gather(operation))
+        return STEP_IDLE;
+    /* Ranks do not wait for an engine. If they have moved on, the copies may be torn. */
+    if (sequence_before(operation->sequence, ring_retired(&channel->map, 0)) ||
+        !match_agrees(operation->descriptors, operation->ranks) || operation_is_eager(operation))
+        return move_to(post, operation->sequence + 1);
+    if (operation_bind(operation, heap_resolve, &channel->group->job->heap) < 0) {
+        /* A rank may free its buffers as soon as it has seen the operation end. */
+        if (is_retired_anywhere(operation))
+            return move_to(post, operation->sequence + 1);
+        report_corruption(channel, operation);
+        return STEP_IDLE;
+    }
+    post->is_bound = true;
+    const struct plan *plan = &operation->plan;
+    return plan->cell_bytes * plan->lanes >= LARGE_BYTES ? STEP_BEGAN_LARGE : STEP_MOVED;
+}
+
+enum step channel_step(struct post *post) {
+    struct operation *operation = &post->operation;
+    if (roster_has_failed(post->channel->map.roster))
+        return STEP_IDLE;
+    if (post->is_bound) {
+        if (operation_work(operation))
+            return STEP_MOVED;
+        if (operation_has_done(operation, operation->plan.rounds))
+            return move_to(post, operation->sequence + 1);
+    }
+    uint64_t retired = ring_retired(operation->map, 0);
+    if (sequence_before(operation->sequence, retired))
+        return move_to(post, retired);
+    return post->is_bound ? STEP_IDLE : begin(post);
+}

@@ -1,0 +1,45 @@
+/* The daemon's side of a channel: its memory, its doorbell, and each engine's place in it. */
+#pragma once
+
+#include "collective/operation.h"
+#include "daemon/group.h"
+
+/* One engine's progress through one channel. */
+struct post {
+    struct channel *channel;
+    struct operation operation;
+    bool is_bound;
+
+    struct list link; /* in the engine's inbox or its round */
+    bool is_manned;   /* under the engine's lock, like the next */
+    bool was_called;
+    uint64_t idle_since_ns;
+};
+
+struct channel {
+    struct group *group;
+    struct paid_segment memory;
+    struct channel_map map;
+    struct loop_watch doorbell;
+
+    atomic_flag is_corrupt;
+    struct loop_call corruption;
+    char corruption_text[ERROR_TEXT_BYTES];
+
+    uint32_t home; /* the engine that answers the doorbell */
+    uint32_t post_count;
+    struct post posts[]; /* by engine */
+};
+
+/* Creates group->channels[index] if it is not there yet. */
+int channel_open(struct group *group, uint32_t index);
+void channel_free(struct channel *channel);
+
+enum step {
+    STEP_IDLE,
+    STEP_MOVED,
+    STEP_BEGAN_LARGE, /* an operation that is worth more engines */
+};
+
+/* On an engine's thread: does the next small piece of the channel's work. */
+enum step channel_step(struct post *post);

@@ -1,0 +1,195 @@
+#include "daemon/client.h"
+
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/version.h"
+#include "daemon/buffer.h"
+#include "daemon/group.h"
+#include "daemon/rendezvous.h"
+#include "daemon/requests.h"
+#include "daemon/server.h"
+
+#if !defined(SO_PEERPIDFD)
+#define SO_PEERPIDFD 77 /* Linux 6.5 */
+#endif
+
+#define GREETING_NS (60 * NS_PER_S)
+/* A dead client's last messages fit in its socket's buffer, and so in one long turn. */
+enum { MESSAGES_PER_TURN = 16, LAST_MESSAGES = 4096 };
+
+static const char died[] = "died, or exited without leaving the group";
+
+static int welcome(int fd, int status, uint32_t version) {
+    struct wire_welcome message = {
+        WIRE_MAGIC, WIRE_VERSION_OLDEST, WIRE_VERSION, version, status, getpid(), ""};
+    if (status < 0)
+        text_copy(message.text, error_text(), sizeof message.text);
+    return wire_send(fd, &message, sizeof message, NULL);
+}
+
+void client_refuse(int fd, int status) {
+    log_line(LOG_WARNING, "refused a connection: %s", error_text());
+    welcome(fd, status, WIRE_VERSION);
+}
+
+void client_drop(struct client *client, const char *fate) {
+    struct server *server = client->server;
+    if (client->job) {
+        rendezvous_withdraw_client(client, fate);
+        while (!list_is_empty(&client->members))
+            member_depart(CONTAINER_OF(client->members.next, struct member, link), fate);
+        buffer_free_all(client);
+        job_exit(client->job);
+    }
+    loop_timer_stop(&client->greeting);
+    loop_close(server->loop, &client->process);
+    loop_close(server->loop, &client->socket);
+    list_remove(&client->link);
+    free(client);
+    server_clients_changed(server);
+}
+
+void client_drop_for_error(struct client *client) {
+    log_line(LOG_WARNING, "dropped pid %d of user %u: %s", client->pid, client->uid, error_text());
+    client_drop(client, "broke the daemon's protocol and was dropped");
+}
+
+int client_reply_on(int fd, struct wire_reply *reply, const struct wire_fds *fds) {
+    if (reply->status < 0)
+        text_copy(reply->text, error_text(), sizeof reply->text);
+    int result = wire_send(fd, reply, sizeof *reply, reply->status < 0 ? NULL : fds);
+    /* A client that has gone is dropped when its own event arrives. */
+    if (result == 0 || result == -EPIPE || result == -ECONNRESET)
+        return 0;
+    return ERROR_SYSTEM(-result, "cannot send a reply");
+}
+
+int client_reply(struct client *client, struct wire_reply *reply, const struct wire_fds *fds) {
+    return client_reply_on(client->socket.fd, reply, fds);
+}
+
+static int greet(struct client *client, struct wire_hello *hello, size_t bytes) {
+    if (bytes < offsetof(struct wire_hello, job) || hello->magic != WIRE_MAGIC)
+        return ERROR(GRADBUS_EPROTOCOL, "its first message is no greeting");
+    uint32_t version = MIN(hello->newest_version, (uint32_t)WIRE_VERSION);
+    int status;
+    if (version < MAX(hello->oldest_version, (uint32_t)WIRE_VERSION_OLDEST)) {
+        version = 0;
+        status =
+            ERROR(GRADBUS_EUNSUPPORTED, "it speaks protocol %u to %u, and gradbusd %s %d to %d",
+                  hello->oldest_version, hello->newest_version, VERSION_TEXT, WIRE_VERSION_OLDEST,
+                  WIRE_VERSION);
+    } else if (bytes < sizeof *hello || !memchr(hello->job, 0, sizeof hello->job)) {
+        status = ERROR(GRADBUS_EPROTOCOL, "its greeting names no job");
+    } else {
+        status = job_enter(client->server, client->uid, hello->job, &client->job);
+    }
+    welcome(client->socket.fd, status, version);
+    loop_timer_stop(&client->greeting);
+    return status;
+}
+
+/* Handles up to `most` messages. Returns false if the client has been dropped. */
+static bool receive(struct client *client, int most) {
+    for (int count = 0; count < most; count++) {
+        union {
+            struct wire_hello hello;
+            struct wire_request request;
+        } message;
+        ssize_t bytes = wire_receive(client->socket.fd, &message, sizeof message, NULL);
+        if (bytes == -EAGAIN)
+            break;
+        if (bytes <= 0) {
+            client_drop(client, died);
+            return false;
+        }
+        int status = client->job ? requests_handle(client, &message.request, (size_t)bytes)
+                                 : greet(client, &message.hello, (size_t)bytes);
+        if (status < 0) {
+            client_drop_for_error(client);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void on_message(struct loop_watch *watch) {
+    receive(CONTAINER_OF(watch, struct client, socket), MESSAGES_PER_TURN);
+}
+
+/* The socket alone is not enough, since a child of the process may hold it open. */
+static void on_exit_of_process(struct loop_watch *watch) {
+    struct client *client = CONTAINER_OF(watch, struct client, process);
+    if (receive(client, LAST_MESSAGES))
+        client_drop(client, died);
+}
+
+static void on_silence(struct loop_timer *timer) {
+    error_format("it sent no greeting");
+    client_drop_for_error(CONTAINER_OF(timer, struct client, greeting));
+}
+
+/* -1 where the kernel has none to give, and the socket has to do. */
+static int open_pidfd(int socket, pid_t pid) {
+    int fd;
+    socklen_t bytes = sizeof fd;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERPIDFD, &fd, &bytes) == 0)
+        return fd;
+    return errno == ENOPROTOOPT && pid > 0 ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
+}
+
+/* An abstract socket has no mode that the kernel could enforce. */
+static bool admits(const struct options *options, uid_t uid) {
+    if (uid == geteuid())
+        return true;
+    return !options->launcher && (options->socket[0] != '@' || (options->socket_mode & 0002));
+}
+
+static int set_up(struct client *client) {
+    struct server *server = client->server;
+    struct ucred peer;
+    socklen_t bytes = sizeof peer;
+    if (getsockopt(client->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) < 0)
+        return ERROR_SYSTEM(errno, "cannot read the peer's credentials");
+    if (!admits(server->options, peer.uid))
+        return ERROR(GRADBUS_EDENIED, "this daemon serves only user %u, not user %u", geteuid(),
+                     peer.uid);
+    client->pid = peer.pid;
+    client->uid = peer.uid;
+    client->process.fd = open_pidfd(client->socket.fd, peer.pid);
+    loop_timer_start(server->loop, &client->greeting, GREETING_NS);
+    int status = loop_watch(server->loop, &client->socket);
+    if (status == 0 && client->process.fd >= 0)
+        status = loop_watch(server->loop, &client->process);
+    return status;
+}
+
+void client_accept(struct server *server, int fd) {
+    struct client *client = malloc(sizeof *client);
+    if (!client) {
+        client_refuse(fd, ERROR_NO_MEMORY());
+        close(fd);
+        return;
+    }
+    *client = (struct client){
+        .server = server,
+        .socket = {.fd = fd, .ready = on_message},
+        .process = {.fd = -1, .ready = on_exit_of_process},
+    };
+    loop_timer_init(&client->greeting, on_silence);
+    list_init(&client->buffers);
+    list_init(&client->members);
+    list_init(&client->applicants);
+    list_append(&server->clients, &client->link);
+    server_clients_changed(server);
+    int status = set_up(client);
+    if (status < 0) {
+        client_refuse(fd, status);
+        client_drop(client, "was refused");
+    }
+}

@@ -1,0 +1,35 @@
+/* One process's connection: its greeting, its death, and what it leaves behind. */
+#pragma once
+
+#include "daemon/job.h"
+
+struct client {
+    struct server *server;
+    struct list link;
+    struct job *job; /* NULL until it has greeted */
+    pid_t pid;
+    uid_t uid;
+    struct loop_watch socket, process;
+    struct loop_timer greeting;
+
+    struct list buffers;
+    struct buffer *allocating; /* awaits its reply */
+    struct list members, applicants;
+    uint32_t last_member_id;
+    uint32_t group_count; /* members and applicants */
+    uint64_t last_failed_join;
+};
+
+/* Takes over a new connection. */
+void client_accept(struct server *server, int fd);
+/* Tells a new connection this thread's last error. */
+void client_refuse(int fd, int status);
+/* `fate` completes "rank 2 (pid 8113) ..." for its peers. */
+void client_drop(struct client *client, const char *fate);
+/* Logs this thread's last error as the reason. */
+void client_drop_for_error(struct client *client);
+
+/* A failing reply takes this thread's last error for its text. These fail only if the client does
+ * not read its replies. */
+int client_reply(struct client *client, struct wire_reply *reply, const struct wire_fds *fds);
+int client_reply_on(int fd, struct wire_reply *reply, const struct wire_fds *fds);

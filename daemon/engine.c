@@ -1,0 +1,180 @@
+#include "daemon/engine.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/thread.h"
+#include "collective/backoff.h"
+#include "daemon/channel.h"
+#include "shm/bell.h"
+
+struct engine {
+    struct engines *engines;
+    uint32_t index;
+    struct list round; /* posts; its own thread's alone */
+
+    pthread_mutex_t lock;
+    pthread_cond_t called;
+    struct list inbox;
+    _Atomic bool has_news; /* saves taking the lock to find that there is none */
+    bool is_started, is_ending;
+    pthread_t thread;
+};
+
+struct engines {
+    uint32_t count, next_home;
+    struct engine engines[];
+};
+
+int engines_new(uint32_t count, struct engines **created) {
+    struct engines *engines = calloc(1, sizeof *engines + count * sizeof *engines->engines);
+    if (!engines)
+        return ERROR_NO_MEMORY();
+    engines->count = count;
+    for (uint32_t index = 0; index < count; index++) {
+        struct engine *engine = &engines->engines[index];
+        engine->engines = engines;
+        engine->index = index;
+        pthread_mutex_init(&engine->lock, NULL);
+        pthread_cond_init(&engine->called, NULL);
+        list_init(&engine->round);
+        list_init(&engine->inbox);
+    }
+    *created = engines;
+    return 0;
+}
+
+void engines_free(struct engines *engines) {
+    /* All are told first, so that none starts another that has been passed already. */
+    for (struct engine *engine = engines->engines; engine < engines->engines + engines->count;
+         engine++) {
+        pthread_mutex_lock(&engine->lock);
+        engine->is_ending = true;
+        pthread_cond_signal(&engine->called);
+        pthread_mutex_unlock(&engine->lock);
+    }
+    for (uint32_t index = 0; index < engines->count; index++)
+        if (engines->engines[index].is_started)
+            pthread_join(engines->engines[index].thread, NULL);
+    free(engines);
+}
+
+uint32_t engines_count(const struct engines *engines) {
+    return engines->count;
+}
+
+uint32_t engines_next_home(struct engines *engines) {
+    return engines->next_home++ % engines->count;
+}
+
+/* Moves new posts into the round, and waits for one if there is none. False at the end. */
+static bool collect(struct engine *engine) {
+    if (!list_is_empty(&engine->round) &&
+        !atomic_load_explicit(&engine->has_news, memory_order_relaxed))
+        return true;
+    pthread_mutex_lock(&engine->lock);
+    while (list_is_empty(&engine->round) && list_is_empty(&engine->inbox) && !engine->is_ending)
+        pthread_cond_wait(&engine->called, &engine->lock);
+    for (struct list *link; (link = list_pop(&engine->inbox));)
+        list_append(&engine->round, link);
+    atomic_store_explicit(&engine->has_news, false, memory_order_relaxed);
+    pthread_mutex_unlock(&engine->lock);
+    return !list_is_empty(&engine->round);
+}
+
+static bool step(struct engine *engine, struct post *post) {
+    struct channel *channel = post->channel;
+    enum step result = channel_step(post);
+    if (result == STEP_BEGAN_LARGE && engine->index == channel->home) {
+        uint32_t count = engine->engines->count;
+        /* A helper that cannot be had only costs time. */
+        for (uint32_t helper = 1; helper < MIN(count, post->operation.plan.lanes); helper++)
+            engines_call(engine->engines, channel, (channel->home + helper) % count);
+    }
+    if (result != STEP_IDLE)
+        post->idle_since_ns = 0;
+    return result != STEP_IDLE;
+}
+
+static void leave(struct engine *engine, struct post *post) {
+    struct channel *channel = post->channel;
+    if (engine->index == channel->home) {
+        bell_set_engine_asleep(&channel->map, true);
+        if (step(engine, post)) {
+            bell_set_engine_asleep(&channel->map, false);
+            return;
+        }
+    }
+    post->idle_since_ns = 0;
+    pthread_mutex_lock(&engine->lock);
+    bool stays = post->was_called;
+    post->was_called = false;
+    post->is_manned = stays;
+    if (!stays)
+        list_remove(&post->link);
+    pthread_mutex_unlock(&engine->lock);
+    if (!stays)
+        group_unref(channel->group);
+}
+
+static void linger(struct engine *engine, struct post *post) {
+    uint64_t now_ns = clock_now_ns();
+    if (!post->idle_since_ns)
+        post->idle_since_ns = now_ns;
+    if (now_ns - post->idle_since_ns >= patience_for(post->channel->group->crowding, 1).yield_ns)
+        leave(engine, post);
+}
+
+static void *run(void *argument) {
+    struct engine *engine = argument;
+    while (collect(engine)) {
+        bool has_moved = false;
+        LIST_FOR_EACH (link, &engine->round) {
+            struct post *post = CONTAINER_OF(link, struct post, link);
+            if (step(engine, post))
+                has_moved = true;
+            else
+                linger(engine, post);
+        }
+        if (!has_moved)
+            sched_yield();
+    }
+    return NULL;
+}
+
+/* The engine's lock is held. */
+static int man(struct engine *engine, struct post *post) {
+    struct channel *channel = post->channel;
+    uint32_t count = engine->engines->count;
+    int status = 0;
+    if (!post->operation.map) {
+        /* Engines start on lanes far apart, and so do not take each other's. */
+        uint32_t place = (engine->index + count - channel->home) % count;
+        uint32_t ranks = channel->group->roster.size;
+        status = operation_init(&post->operation, &channel->map, WORKER_ENGINE,
+                                place * MAX(ranks / count, 1));
+    }
+    if (status == 0 && !engine->is_started)
+        status = thread_start(&engine->thread, "gradbus-engine", run, engine);
+    if (status < 0)
+        return status;
+    engine->is_started = post->is_manned = true;
+    group_ref(channel->group);
+    list_append(&engine->inbox, &post->link);
+    atomic_store_explicit(&engine->has_news, true, memory_order_relaxed);
+    return 0;
+}
+
+int engines_call(struct engines *engines, struct channel *channel, uint32_t index) {
+    struct engine *engine = &engines->engines[index];
+    struct post *post = &channel->posts[index];
+    int status = 0;
+    pthread_mutex_lock(&engine->lock);
+    if (post->is_manned)
+        post->was_called = true;
+    else if (!engine->is_ending)
+        status = man(engine, post);
+    pthread_mutex_unlock(&engine->lock);
+    pthread_cond_signal(&engine->called);
+    return status;
+}

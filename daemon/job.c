@@ -1,0 +1,86 @@
+#include "daemon/job.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "daemon/buffer.h"
+#include "daemon/group.h"
+#include "daemon/rendezvous.h"
+#include "daemon/server.h"
+
+static void on_review(struct loop_timer *timer) {
+    buffer_review_quarantine(CONTAINER_OF(timer, struct job, quarantine_review));
+}
+
+static struct job *create(struct server *server, uid_t uid, const char *name) {
+    struct job *job = calloc(1, sizeof *job);
+    if (!job)
+        return NULL;
+    job->server = server;
+    job->uid = uid;
+    text_copy(job->name, name, sizeof job->name);
+    /* Another user could truncate a POSIX segment under the daemon. */
+    job->backing = uid == geteuid() ? server->options->backing : GRADBUS_BACKING_MEMFD;
+    heap_init(&job->heap);
+    list_init(&job->quarantine);
+    loop_timer_init(&job->quarantine_review, on_review);
+    list_init(&job->groups);
+    list_init(&job->joins);
+    list_append(&server->jobs, &job->link);
+    return job;
+}
+
+static struct job *find(const struct server *server, uid_t uid, const char *name) {
+    LIST_FOR_EACH (link, &server->jobs) {
+        struct job *job = CONTAINER_OF(link, struct job, link);
+        if (job->uid == uid && strcmp(job->name, name) == 0)
+            return job;
+    }
+    return NULL;
+}
+
+int job_enter(struct server *server, uid_t uid, const char *name, struct job **entered) {
+    struct job *job = find(server, uid, name);
+    if (!job)
+        job = create(server, uid, name);
+    if (!job)
+        return ERROR_NO_MEMORY();
+    job->client_count++;
+    job_ref(job);
+    *entered = job;
+    return 0;
+}
+
+void job_exit(struct job *job) {
+    /* With its last client the job loses its name, while its memory may take a moment longer. */
+    if (--job->client_count == 0) {
+        rendezvous_forget_joins(job);
+        list_remove(&job->link);
+    }
+    job_unref(job);
+}
+
+void job_ref(struct job *job) {
+    job->references++;
+}
+
+void job_unref(struct job *job) {
+    if (--job->references)
+        return;
+    loop_timer_stop(&job->quarantine_review);
+    heap_deinit(&job->heap);
+    free(job);
+}
+
+void job_fail(struct job *job, int status, const char *text) {
+    rendezvous_fail_joins(job, status, text);
+    LIST_FOR_EACH (link, &job->groups)
+        group_fail(CONTAINER_OF(link, struct group, link), status, text, NULL);
+}
+
+bool job_has_late_workers(const struct job *job) {
+    LIST_FOR_EACH (link, &job->groups)
+        if (group_has_late_workers(CONTAINER_OF(link, struct group, link)))
+            return true;
+    return false;
+}

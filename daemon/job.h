@@ -1,0 +1,37 @@
+/* A name plus the owning user: the boundary of trust. It lasts while anything refers to it. */
+#pragma once
+
+#include "daemon/heap.h"
+#include "daemon/loop.h"
+#include "shm/roster.h"
+
+struct server;
+
+struct job {
+    struct server *server;
+    struct list link;
+    size_t references;
+    uid_t uid;
+    char name[NAME_BYTES];
+    gradbus_backing backing;
+
+    uint32_t client_count;
+    cpu_set_t cpus;     /* the union of its ranks' affinity masks */
+    uint32_t cpu_quota; /* the largest of their quotas */
+
+    struct heap heap;
+    struct list quarantine; /* freed buffers to which a late worker may still write */
+    struct loop_timer quarantine_review;
+    struct list groups;
+    struct list joins; /* rendezvous by name */
+};
+
+/* Finds or creates the job, and counts a client into it. */
+int job_enter(struct server *server, uid_t uid, const char *name, struct job **job);
+void job_exit(struct job *job);
+void job_ref(struct job *job);
+void job_unref(struct job *job);
+
+void job_fail(struct job *job, int status, const char *text);
+/* Whether a worker may still be running a task of a group that has failed. */
+bool job_has_late_workers(const struct job *job);

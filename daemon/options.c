@@ -1,0 +1,110 @@
+#include "daemon/options.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/parse.h"
+#include "base/text.h"
+#include "base/version.h"
+
+static const char usage[] =
+    "Usage: gradbusd [OPTION]...\n"
+    "Own the training processes' buffers on this node, and reduce them.\n"
+    "\n"
+    "  --socket PATH        where to listen; @NAME is an abstract socket (default:\n"
+    "                       $XDG_RUNTIME_DIR/gradbus/gradbus.sock, for root " SYSTEM_SOCKET ")\n"
+    "  --socket-mode OCTAL  who may connect (default: 600, for root 666)\n"
+    "  --memory-limit SIZE  the most shared memory to hand out (default: 75% of the\n"
+    "                       machine's memory or of the cgroup's limit)\n"
+    "  --backing KIND       memfd (default) or posix\n"
+    "  --engines COUNT      threads that reduce (default: one for each CPU, at most 16)\n"
+    "  --loop KIND          auto (default), io_uring or epoll\n"
+    "  --help, --version\n";
+
+static const struct option flags[] = {
+    {"socket", required_argument, NULL, 's'},
+    {"socket-mode", required_argument, NULL, 'p'},
+    {"memory-limit", required_argument, NULL, 'm'},
+    {"backing", required_argument, NULL, 'b'},
+    {"engines", required_argument, NULL, 'e'},
+    {"loop", required_argument, NULL, 'l'},
+    {"launched-by", required_argument, NULL, 'L'},
+    {"help", no_argument, NULL, 'h'},
+    {"version", no_argument, NULL, 'V'},
+    {NULL, 0, NULL, 0},
+};
+
+static int parse_mode(const char *text, uint32_t *mode) {
+    char *end;
+    unsigned long value = strtoul(text, &end, 8);
+    if (end == text || *end || value > 0777)
+        return ERROR(GRADBUS_EINVAL, "--socket-mode is \"%s\"; it must be a mode such as 660",
+                     text);
+    *mode = (uint32_t)value;
+    return 0;
+}
+
+static int apply(struct options *options, int flag, const char *value) {
+    static const char *const backings[] = {"memfd", "posix"};
+    static const char *const loops[] = {"auto", "io_uring", "epoll"};
+    static const char *const launchers[] = {"library", "run"};
+    int64_t number = 0;
+    int result = 0;
+    switch (flag) {
+    case 's':
+        if (!*value || strlen(value) >= ADDRESS_BYTES)
+            return ERROR(GRADBUS_EINVAL, "--socket takes 1 to %d bytes", ADDRESS_BYTES - 1);
+        text_copy(options->socket, value, ADDRESS_BYTES);
+        break;
+    case 'p':
+        return parse_mode(value, &options->socket_mode);
+    case 'm':
+        result = parse_size("--memory-limit", value, &options->memory_limit_bytes);
+        if (result == 0 && !options->memory_limit_bytes)
+            return ERROR(GRADBUS_EINVAL, "--memory-limit must be more than 0");
+        break;
+    case 'b':
+        result = parse_choice("--backing", value, backings, ARRAY_LENGTH(backings));
+        options->backing = result == 1 ? GRADBUS_BACKING_POSIX : GRADBUS_BACKING_MEMFD;
+        break;
+    case 'e':
+        result = parse_integer("--engines", value, 1, MAX_ENGINES, &number);
+        options->engines = (uint32_t)number;
+        break;
+    case 'l':
+        result = parse_choice("--loop", value, loops, ARRAY_LENGTH(loops));
+        options->loop = (enum loop_kind)result;
+        break;
+    case 'L':
+        result = parse_choice("--launched-by", value, launchers, ARRAY_LENGTH(launchers));
+        options->launcher = result == 1 ? LAUNCHER_RUN : LAUNCHER_LIBRARY;
+        break;
+    default:
+        fputs(flag == 'V' ? "gradbusd " VERSION_TEXT "\n" : usage, stdout);
+        options->has_answered = true;
+    }
+    return MIN(result, 0);
+}
+
+int options_parse(struct options *options, int argc, char **argv) {
+    bool is_root = geteuid() == 0;
+    *options = (struct options){
+        .socket_mode = is_root ? 0666 : 0600,
+        .backing = GRADBUS_BACKING_MEMFD,
+    };
+    if (is_root || !endpoint_of_user_service(options->socket))
+        text_copy(options->socket, SYSTEM_SOCKET, ADDRESS_BYTES);
+    for (int flag;
+         !options->has_answered && (flag = getopt_long(argc, argv, ":h", flags, NULL)) >= 0;) {
+        int status = flag == '?' || flag == ':' ? parse_refuse_flag(flag, argv)
+                                                : apply(options, flag, optarg);
+        if (status < 0)
+            return status;
+    }
+    if (optind < argc && !options->has_answered)
+        return ERROR(GRADBUS_EINVAL, "unexpected argument \"%s\"", argv[optind]);
+    return 0;
+}

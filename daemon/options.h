@@ -1,0 +1,25 @@
+/* gradbusd's command line. */
+#pragma once
+
+#include <gradbus.h>
+
+#include "daemon/loop.h"
+#include "shm/endpoint.h"
+
+/* A launched daemon inherits its listening socket, and serves its own user alone. */
+enum launcher { LAUNCHER_NONE, LAUNCHER_LIBRARY, LAUNCHER_RUN };
+
+enum { MAX_ENGINES = 256 };
+
+struct options {
+    char socket[ADDRESS_BYTES];
+    uint32_t socket_mode;
+    enum launcher launcher;
+    enum loop_kind loop;
+    gradbus_backing backing;
+    uint32_t engines;            /* 0: from the CPUs */
+    uint64_t memory_limit_bytes; /* 0: from the machine and the cgroup */
+    bool has_answered;           /* --help or --version: there is nothing more to do */
+};
+
+int options_parse(struct options *options, int argc, char **argv);

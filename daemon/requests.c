@@ -1,0 +1,93 @@
+#include "daemon/requests.h"
+
+#include "base/cleanup.h"
+#include "daemon/buffer.h"
+#include "daemon/channel.h"
+#include "daemon/rendezvous.h"
+
+static int allocate(struct client *client, const struct wire_request *request) {
+    if (client->allocating)
+        return ERROR(GRADBUS_EPROTOCOL, "it asked for a buffer before it had the last");
+    struct wire_reply reply = {.status = buffer_allocate(client, request)};
+    return reply.status < 0 ? client_reply(client, &reply, NULL) : 0;
+}
+
+static int share_arena(struct client *client, uint32_t index) {
+    const struct heap *heap = &client->job->heap;
+    struct wire_reply reply = {0};
+    if (index >= heap->arena_count) {
+        reply.status = ERROR(GRADBUS_EPROTOCOL, "the job has no arena %u", index);
+        return client_reply(client, &reply, NULL);
+    }
+    reply.bytes = heap->arenas[index].segment.bytes;
+    return client_reply(client, &reply,
+                        &(struct wire_fds){.fds = {heap->arenas[index].segment.fd}, .count = 1});
+}
+
+static int share_channel(struct member *member, uint32_t index) {
+    if (index >= MAX_CHANNELS)
+        return ERROR(GRADBUS_EPROTOCOL, "it asked for channel %u", index);
+    struct wire_reply reply = {.status = channel_open(member->group, index)};
+    struct wire_fds fds = {0};
+    if (reply.status == 0) {
+        const struct channel *channel = member->group->channels[index];
+        fds = (struct wire_fds){.fds = {channel->memory.segment.fd, channel->doorbell.fd},
+                                .count = 2};
+    }
+    return client_reply(member->client, &reply, &fds);
+}
+
+static int meet(struct client *client, struct member *parent, struct wire_request *request) {
+    request->meet.name[sizeof request->meet.name - 1] = '\0';
+    CLEANUP_CLOSE int ticket = -1;
+    struct wire_reply reply = {.status = rendezvous_apply(client, parent, request, &ticket)};
+    return client_reply(client, &reply, &(struct wire_fds){.fds = {ticket}, .count = 1});
+}
+
+static int handle_for_member(struct client *client, struct wire_request *request) {
+    struct member *member = member_find(client, request->member);
+    if (!member)
+        return ERROR(GRADBUS_EPROTOCOL, "it named a group that it is not in");
+    switch (request->type) {
+    case WIRE_CHANNEL:
+        return share_channel(member, request->channel);
+    case WIRE_LEAVE:
+        member_depart(member, "left the group");
+        return 0;
+    case WIRE_FAILED:
+        group_notice_failure(member->group);
+        return 0;
+    case WIRE_STALLED:
+        request->text[sizeof request->text - 1] = '\0';
+        group_warn(member->group, request->text);
+        return 0;
+    default:
+        return meet(client, member, request);
+    }
+}
+
+int requests_handle(struct client *client, struct wire_request *request, size_t bytes) {
+    if (bytes != sizeof *request)
+        return ERROR(GRADBUS_EPROTOCOL, "it sent a message of %zu bytes", bytes);
+    switch (request->type) {
+    case WIRE_ALLOC:
+        return allocate(client, request);
+    case WIRE_FREE:
+        if (!buffer_free(client, request->free.place, request->free.quarantined))
+            return ERROR(GRADBUS_EPROTOCOL, "it freed a buffer that it does not own");
+        return 0;
+    case WIRE_ARENA:
+        return share_arena(client, request->arena);
+    case WIRE_JOIN:
+        return meet(client, NULL, request);
+    case WIRE_SPLIT:
+    case WIRE_SHRINK:
+    case WIRE_CHANNEL:
+    case WIRE_LEAVE:
+    case WIRE_FAILED:
+    case WIRE_STALLED:
+        return handle_for_member(client, request);
+    default:
+        return ERROR(GRADBUS_EPROTOCOL, "it sent a message of type %u", request->type);
+    }
+}

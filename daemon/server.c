@@ -1,0 +1,162 @@
+#include "daemon/server.h"
+
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/resources.h"
+#include "base/version.h"
+#include "daemon/client.h"
+#include "daemon/group.h"
+#include "kernels/cpu/cpu.h"
+#include "shm/launch.h"
+
+enum { DEFAULT_MOST_ENGINES = 16, ACCEPT_BATCH = 32 };
+
+#define IDLE_EXIT_NS NS_PER_S
+
+static void on_idle(struct loop_timer *timer) {
+    loop_stop(CONTAINER_OF(timer, struct server, idle)->loop);
+}
+
+void server_clients_changed(struct server *server) {
+    bool is_idle = list_is_empty(&server->clients);
+    if (is_idle && server->is_released)
+        loop_timer_start(server->loop, &server->idle, 0);
+    else if (is_idle && server->options->launcher == LAUNCHER_LIBRARY)
+        loop_timer_start(server->loop, &server->idle, IDLE_EXIT_NS);
+    else
+        loop_timer_stop(&server->idle);
+}
+
+static void on_signal(struct loop_watch *watch) {
+    struct server *server = CONTAINER_OF(watch, struct server, signals);
+    struct signalfd_siginfo info;
+    if (read(watch->fd, &info, sizeof info) != sizeof info)
+        return;
+    if (info.ssi_signo == SIGTERM || info.ssi_signo == SIGINT)
+        loop_stop(server->loop);
+    if (info.ssi_signo == LAUNCH_RELEASE_SIGNAL && server->options->launcher) {
+        server->is_released = true;
+        server_clients_changed(server);
+    }
+}
+
+static void refuse_for_lack_of_descriptors(struct server *server) {
+    fd_close(&server->spare_fd);
+    int fd = accept4(server->connections.fd, NULL, NULL, SOCK_CLOEXEC);
+    if (fd >= 0) {
+        client_refuse(fd, ERROR(GRADBUS_ELIMIT,
+                                "the daemon has run out of file descriptors; raise its ulimit -n"));
+        close(fd);
+    }
+    server->spare_fd = eventfd(0, EFD_CLOEXEC);
+}
+
+static void on_connection(struct loop_watch *watch) {
+    struct server *server = CONTAINER_OF(watch, struct server, connections);
+    for (int count = 0; count < ACCEPT_BATCH; count++) {
+        int fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC);
+        if (fd < 0) {
+            if (errno == EMFILE || errno == ENFILE)
+                refuse_for_lack_of_descriptors(server);
+            return;
+        }
+        client_accept(server, fd);
+    }
+}
+
+static int watch_signals(struct server *server) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGHUP);
+    sigaddset(&signals, LAUNCH_RELEASE_SIGNAL);
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    server->signals.fd = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (server->signals.fd < 0)
+        return ERROR_SYSTEM(errno, "cannot create a signalfd");
+    return loop_watch(server->loop, &server->signals);
+}
+
+/* `gradbus run` listened on the socket, so the socket can tell whether that is still the parent. */
+static void follow_launcher(struct server *server) {
+    struct ucred launcher = {0};
+    socklen_t bytes = sizeof launcher;
+    prctl(PR_SET_PDEATHSIG, LAUNCH_RELEASE_SIGNAL);
+    getsockopt(server->connections.fd, SOL_SOCKET, SO_PEERCRED, &launcher, &bytes);
+    server->is_released = launcher.pid != getppid();
+}
+
+static int start(struct server *server) {
+    const struct options *options = server->options;
+    uint32_t cpus = resources_usable_cpus();
+    uint32_t engines = options->engines ? options->engines : MIN(cpus, DEFAULT_MOST_ENGINES);
+    quota_init(&server->quota, options->memory_limit_bytes);
+    int status = watch_signals(server);
+    if (status == 0)
+        status = engines_new(engines, &server->engines);
+    if (status < 0)
+        return status;
+    int fd = listener_open(&server->listener, options);
+    if (fd < 0)
+        return fd;
+    server->connections.fd = fd;
+    if (options->launcher == LAUNCHER_RUN)
+        follow_launcher(server);
+    status = loop_watch(server->loop, &server->connections);
+    if (status < 0)
+        return status;
+    server_clients_changed(server);
+    log_line(LOG_INFO, "version %s listening on %s (%s, %s, %u engines, at most %s)", VERSION_TEXT,
+             options->socket, loop_name(server->loop), cpu_selected()->name, engines,
+             text_of_size(server->quota.limit_bytes).chars);
+    return 0;
+}
+
+static void stop(struct server *server) {
+    listener_remove(&server->listener);
+    loop_close(server->loop, &server->connections);
+    /* Before any client goes, so that its peers do not take the blame. */
+    LIST_FOR_EACH (link, &server->jobs)
+        job_fail(CONTAINER_OF(link, struct job, link), GRADBUS_EDAEMON_LOST,
+                 "the daemon was shut down");
+    while (!list_is_empty(&server->clients))
+        client_drop(CONTAINER_OF(server->clients.next, struct client, link), "was disconnected");
+    if (server->engines)
+        engines_free(server->engines);
+    loop_run_posted(server->loop);
+    pager_finish(&server->pager);
+    loop_run_posted(server->loop);
+    loop_timer_stop(&server->idle);
+    loop_close(server->loop, &server->signals);
+    fd_close(&server->spare_fd);
+}
+
+int server_run(const struct options *options) {
+    struct server server = {
+        .options = options,
+        .connections = {.fd = -1, .ready = on_connection},
+        .signals = {.fd = -1, .ready = on_signal},
+    };
+    int status = loop_new(options->loop, &server.loop);
+    if (status < 0)
+        return status;
+    server.spare_fd = eventfd(0, EFD_CLOEXEC);
+    list_init(&server.clients);
+    list_init(&server.jobs);
+    loop_timer_init(&server.idle, on_idle);
+    pager_init(&server.pager, server.loop);
+    status = start(&server);
+    if (status == 0)
+        status = loop_run(server.loop);
+    stop(&server);
+    loop_free(server.loop);
+    return status;
+}

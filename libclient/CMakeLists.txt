@@ -1,0 +1,12 @@
+add_library(gradbus SHARED about.c buffers.c channel.c client.c collectives.c connection.c
+            discovery.c group.c identity.c meeting.c options.c progress.c request.c)
+add_library(gradbus::gradbus ALIAS gradbus)
+target_link_libraries(gradbus PRIVATE collective)
+target_include_directories(gradbus INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# nodelete: its threads and fork handlers must outlive a dlclose.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/libgradbus.map)
+target_link_options(gradbus PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+set_target_properties(gradbus PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                      LINK_DEPENDS ${exports})
+gradbus_optimise_across_files(gradbus)

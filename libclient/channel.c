@@ -1,0 +1,258 @@
+#include "libclient/channel.h"
+
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "collective/eager.h"
+#include "collective/match.h"
+#include "collective/stall.h"
+#include "shm/bell.h"
+
+int channel_new(gradbus_group *group, uint32_t index, struct channel **created) {
+    struct wire_request request = {.type = WIRE_CHANNEL, .member = group->member, .text = ""};
+    request.channel = index;
+    struct wire_reply reply;
+    CLEANUP_FDS struct wire_fds fds = {.fds = {-1, -1}};
+    int status = connection_ask(&group->client->connection, &request, 0, &reply, &fds);
+    if (status < 0)
+        return status;
+    struct channel *channel = malloc(sizeof *channel);
+    if (!channel)
+        return ERROR_NO_MEMORY();
+    *channel = (struct channel){
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .group = group,
+        .map = {NULL, &group->roster, index, fd_take(&fds.fds[1])},
+        .patience = patience_for(group->roster.page->crowding, !group->client->assists),
+        .unpublished = &channel->queue,
+        .next_sequence = FIRST_SEQUENCE,
+        .room_until = FIRST_SEQUENCE,
+        .needed = PTHREAD_COND_INITIALIZER,
+        .segment = SEGMENT_NONE,
+    };
+    list_init(&channel->queue);
+    status = segment_attach(&channel->segment, fds.fds[0], channel_bytes(group->roster.size));
+    if (status == 0)
+        status = operation_init(&channel->operation, &channel->map, group->rank, group->rank);
+    if (status < 0) {
+        channel_free(channel);
+        return status;
+    }
+    segment_hide_from_children(&channel->segment);
+    channel->map.page = (void *)channel->segment.base;
+    *created = channel;
+    return 0;
+}
+
+void channel_free(struct channel *channel) {
+    operation_deinit(&channel->operation);
+    segment_deinit(&channel->segment);
+    fd_close(&channel->map.doorbell);
+    pthread_cond_destroy(&channel->needed);
+    pthread_mutex_destroy(&channel->lock);
+    free(channel);
+}
+
+static bool has_work(const struct descriptor *descriptor) {
+    return descriptor->count && !(descriptor->flags & DESCRIPTOR_REFUSED);
+}
+
+static bool is_staged_in_flight(const struct collective *collective) {
+    return collective->mode != COLLECTIVE_BLOCKING &&
+           (collective->descriptor.flags & DESCRIPTOR_STAGED);
+}
+
+static bool has_room(struct channel *channel) {
+    if (sequence_before(channel->next_sequence, channel->room_until))
+        return true;
+    uint64_t oldest = channel->operation.sequence;
+    for (uint32_t rank = 0; rank < channel->operation.ranks; rank++) {
+        uint64_t retired = ring_retired(&channel->map, rank);
+        oldest = sequence_before(retired, oldest) ? retired : oldest;
+    }
+    channel->room_until = oldest + RING_ENTRIES;
+    return sequence_before(channel->next_sequence, channel->room_until);
+}
+
+static bool have_all_published(const struct channel *channel, uint64_t sequence) {
+    for (uint32_t rank = 0; rank < channel->operation.ranks; rank++)
+        if (!ring_entry_holds(ring_entry(&channel->map, rank, sequence), sequence))
+            return false;
+    return true;
+}
+
+static void lend_own_buffers(struct channel *channel, const struct collective *collective) {
+    for (enum side side = SEND; side < SIDE_COUNT; side++)
+        channel->operation.buffers[side][channel->group->rank] = collective->addresses[side];
+}
+
+/* The input of a blocking call with nothing before it is final, and can set out at once. Returns
+ * the rounds that it has staged. */
+static uint64_t send_input_ahead(struct channel *channel, struct collective *collective) {
+    struct descriptor *descriptor = &collective->descriptor;
+    struct operation *operation = &channel->operation;
+    if (channel->group->client->assists && eager_fits(descriptor, operation->ranks)) {
+        descriptor->flags |= DESCRIPTOR_EAGER;
+        channel->has_offered_eager = true;
+        eager_offer(&channel->map, operation->worker, operation->sequence, descriptor,
+                    collective->addresses[SEND]);
+    } else if (descriptor->flags & DESCRIPTOR_STAGED) {
+        operation->descriptors[operation->worker] = *descriptor;
+        lend_own_buffers(channel, collective);
+        staging_prefill(&channel->staging, operation, channel->patience.spins ? 1 : STAGING_SLOTS);
+    }
+    return channel->staging.filled;
+}
+
+static void publish(struct channel *channel, struct collective *collective) {
+    const struct channel_map *map = &channel->map;
+    struct descriptor *descriptor = &collective->descriptor;
+    uint64_t sequence = channel->next_sequence++;
+    uint64_t staged_rounds = 0;
+    if (has_work(descriptor)) {
+        bool assists = channel->group->client->assists;
+        bool is_blocking = collective->mode == COLLECTIVE_BLOCKING;
+        bool is_staged = descriptor->flags & DESCRIPTOR_STAGED;
+        if (assists && is_staged)
+            descriptor->flags |= DESCRIPTOR_OWNS_LANE;
+        if (!assists || !(is_blocking || is_staged))
+            bell_delegate(map, sequence);
+        if (is_blocking && collective == channel_oldest(channel))
+            staged_rounds = send_input_ahead(channel, collective);
+    }
+    struct ring_entry *entry = ring_entry(map, channel->group->rank, sequence);
+    /* The stamp releases these. */
+    atomic_store_explicit(&entry->lane, lane_make(sequence, 0), memory_order_relaxed);
+    atomic_store_explicit(&entry->staged_rounds, staged_rounds, memory_order_relaxed);
+    ring_entry_publish(entry, sequence, descriptor);
+    atomic_store_explicit(&entry->submitted_ticks, clock_ticks(), memory_order_relaxed);
+    group_watch_daemon(channel->group);
+    /* Only the last rank to arrive has news for anyone who sleeps. */
+    if (bell_has_listeners(map, sequence) && have_all_published(channel, sequence))
+        bell_ring(map, sequence);
+}
+
+static bool publish_waiting(struct channel *channel) {
+    bool has_published = false;
+    while (channel_has_unpublished(channel) && !channel->has_offered_eager && has_room(channel) &&
+           !roster_has_failed(channel->map.roster)) {
+        struct list *link = channel->unpublished;
+        channel->unpublished = link->next;
+        publish(channel, CONTAINER_OF(link, struct collective, link));
+        has_published = true;
+    }
+    return has_published;
+}
+
+void channel_enqueue(struct channel *channel, struct collective *collective) {
+    list_append(&channel->queue, &collective->link);
+    if (!channel_has_unpublished(channel))
+        channel->unpublished = &collective->link;
+    channel->staged_in_flight += is_staged_in_flight(collective);
+    publish_waiting(channel);
+}
+
+/* Ends the oldest collective, which its owner may free from then on. `cause` is for a failure. */
+static void finish(struct channel *channel, int status, const char *cause) {
+    if (channel->unpublished == channel->queue.next)
+        channel->unpublished = channel->unpublished->next;
+    struct collective *collective =
+        CONTAINER_OF(list_pop(&channel->queue), struct collective, link);
+    struct operation *operation = &channel->operation;
+    collective->status = status;
+    if (status < 0) {
+        struct text text = {0};
+        match_name_operation(&channel->map, operation->sequence, collective->descriptor.kind,
+                             &text);
+        text_append(&text, ": %s", cause);
+        text_copy(collective->text, text.chars, sizeof collective->text);
+    }
+    operation_begin(operation, operation->sequence + 1);
+    channel->staging = (struct staging){0};
+    channel->stall.last_look_ns = 0;
+    channel->is_bound = channel->has_offered_eager = false;
+    channel->staged_in_flight -= is_staged_in_flight(collective);
+    collective_release_buffers(collective);
+    if (collective->mode == COLLECTIVE_DETACHED)
+        free(collective);
+    else
+        atomic_store_explicit(&collective->is_done, true, memory_order_release);
+}
+
+/* Ends an operation that no worker will touch again. */
+static bool retire(struct channel *channel, int status, const char *cause) {
+    const struct operation *operation = &channel->operation;
+    atomic_store_explicit(&operation_entry(operation, operation->worker)->finished_ticks,
+                          clock_ticks(), memory_order_relaxed);
+    /* Releases this rank's reads of the entries, and comes before its buffers can be freed. */
+    atomic_store_explicit(&channel->map.page->rings[operation->worker].retired,
+                          operation->sequence + 1, memory_order_release);
+    finish(channel, status, cause);
+    publish_waiting(channel);
+    return true;
+}
+
+static bool retire_mismatch(struct channel *channel) {
+    struct text text = {0};
+    match_explain(channel->operation.descriptors, channel->map.roster, &text);
+    return retire(channel, GRADBUS_EMISMATCH, text.chars);
+}
+
+/* All the descriptors are there. */
+static bool begin(struct channel *channel, const struct collective *collective) {
+    struct operation *operation = &channel->operation;
+    /* Ranks trust each other, but a scribble on the rings must not reach this process's memory. */
+    operation->descriptors[operation->worker] = collective->descriptor;
+    if (!match_agrees(operation->descriptors, operation->ranks))
+        return retire_mismatch(channel);
+    if (!collective->descriptor.count)
+        return retire(channel, 0, NULL);
+    if (operation_is_eager(operation)) {
+        eager_finish(operation, collective->addresses[SEND], collective->addresses[RECV]);
+        return retire(channel, 0, NULL);
+    }
+    lend_own_buffers(channel, collective);
+    int status = operation_bind(operation, buffers_resolve, &channel->group->client->buffers);
+    if (status < 0)
+        group_fail_here(channel->group, status);
+    channel->is_bound = status == 0;
+    return channel->is_bound;
+}
+
+bool channel_advance(struct channel *channel, bool works) {
+    bool has_moved = publish_waiting(channel);
+    const struct collective *collective = channel_oldest(channel);
+    struct operation *operation = &channel->operation;
+    if (!collective || channel->unpublished == &collective->link)
+        return has_moved;
+    if (!channel->is_bound)
+        return (operation_gather(operation) && begin(channel, collective)) || has_moved;
+
+    bool is_staged = collective->descriptor.flags & DESCRIPTOR_STAGED;
+    if (works && is_staged)
+        has_moved |= staging_fill(&channel->staging, operation);
+    if (works && channel->group->client->assists)
+        has_moved |= operation_work(operation);
+    if (works && is_staged)
+        has_moved |= staging_drain(&channel->staging, operation);
+    if (is_staged ? channel->staging.drained == operation->plan.rounds
+                  : operation_has_done(operation, operation->plan.rounds))
+        return retire(channel, 0, NULL);
+    return has_moved;
+}
+
+void channel_fail_all(struct channel *channel, bool quarantines) {
+    struct failure failure;
+    roster_read_failure(channel->map.roster, &failure);
+    for (const struct collective *collective; (collective = channel_oldest(channel));) {
+        if (quarantines && collective->buffers[RECV] && channel->unpublished != &collective->link)
+            buffer_quarantine(collective->buffers[RECV], channel->group);
+        finish(channel, failure.status, failure.text);
+    }
+}
+
+bool channel_has_late_workers(const struct channel *channel) {
+    const struct connection *connection = &channel->group->client->connection;
+    bool is_daemon_gone =
+        atomic_load_explicit(&connection->loss, memory_order_relaxed) == LOSS_HUNG_UP;
+    return stall_has_claimants(&channel->map, !is_daemon_gone);
+}

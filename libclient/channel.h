@@ -1,0 +1,63 @@
+/* One rank's side of a channel: its queue of collectives, and the steps that take each to its end.
+ *
+ * Nothing here waits. progress.h does the waiting, and holds the lock around these calls.
+ */
+#pragma once
+
+#include "collective/backoff.h"
+#include "collective/staging.h"
+#include "libclient/request.h"
+
+struct stall_clock {
+    uint64_t waited_ns, last_look_ns; /* the latter is 0 while the clock is not running */
+    uint64_t fingerprint;
+    bool has_warned;
+};
+
+struct channel {
+    pthread_mutex_t lock;
+    gradbus_group *group;
+    struct channel_map map;
+    struct patience patience;
+
+    struct list queue;         /* collectives, oldest first */
+    struct list *unpublished;  /* the first that is not in the ring, or the queue's head */
+    uint64_t next_sequence;    /* the first unpublished one's */
+    uint64_t room_until;       /* entries before this were free when last looked at */
+    uint32_t staged_in_flight; /* non-blocking collectives on ordinary memory */
+
+    /* The oldest collective's state. */
+    struct operation operation;
+    struct staging staging;
+    bool is_bound, has_offered_eager;
+    struct stall_clock stall;
+
+    /* progress.c's. */
+    _Atomic uint32_t contenders, turns;
+    uint32_t waiters;
+    pthread_cond_t needed;
+    pthread_t thread;
+    bool has_thread, is_closed;
+
+    struct segment segment;
+};
+
+int channel_new(gradbus_group *group, uint32_t index, struct channel **channel);
+void channel_free(struct channel *channel);
+
+static inline struct collective *channel_oldest(const struct channel *channel) {
+    return list_is_empty(&channel->queue)
+               ? NULL
+               : CONTAINER_OF(channel->queue.next, struct collective, link);
+}
+
+static inline bool channel_has_unpublished(const struct channel *channel) {
+    return channel->unpublished != &channel->queue;
+}
+
+void channel_enqueue(struct channel *channel, struct collective *collective);
+/* Takes one step. `works` allows copying and arithmetic. False if there was none to take. */
+bool channel_advance(struct channel *channel, bool works);
+/* Ends the queued collectives with the group's failure. */
+void channel_fail_all(struct channel *channel, bool quarantines);
+bool channel_has_late_workers(const struct channel *channel);

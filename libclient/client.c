@@ -1,0 +1,157 @@
+#include "libclient/client.h"
+
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "base/parse.h"
+#include "kernels/cpu/cpu.h"
+#include "libclient/discovery.h"
+#include "libclient/group.h"
+#include "libclient/identity.h"
+#include "libclient/options.h"
+
+#define DEFAULT_TIMEOUT_NS (600 * NS_PER_S)
+
+struct settings {
+    const char *socket;
+    char job[NAME_BYTES];
+    uint64_t timeout_ns;
+    int assists, is_embedded;
+};
+
+static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list clients = {&clients, &clients};
+
+static void lock_clients(void) {
+    pthread_mutex_lock(&clients_lock);
+}
+
+static void unlock_clients(void) {
+    pthread_mutex_unlock(&clients_lock);
+}
+
+/* A child must not keep its parent's socket open, nor speak on it. Buffers stay mapped. */
+static void disown_clients(void) {
+    for (struct list *link; (link = list_pop(&clients));) {
+        gradbus_client *client = CONTAINER_OF(link, gradbus_client, link);
+        client->is_inherited = true;
+        fd_close(&client->connection.socket);
+    }
+    unlock_clients();
+}
+
+static void watch_forks(void) {
+    pthread_atfork(lock_clients, unlock_clients, disown_clients);
+}
+
+static int read_switch(const char *name, int *on) {
+    const char *text = identity_variable(name);
+    return text ? parse_switch(name, text, on) : 0;
+}
+
+static int read_timeout(uint64_t *timeout_ns) {
+    const char *text = identity_variable("GRADBUS_TIMEOUT");
+    int status = text ? parse_duration("GRADBUS_TIMEOUT", text, timeout_ns) : 0;
+    if (status == 0 && !*timeout_ns)
+        return ERROR(GRADBUS_EINVAL, "GRADBUS_TIMEOUT must be more than 0");
+    *timeout_ns = MIN(*timeout_ns, ms_to_ns(UINT64_MAX));
+    return status;
+}
+
+static int read_settings(const gradbus_connect_options *given, struct settings *settings) {
+    gradbus_connect_options options;
+    int status = options_read_connect(given, &options);
+    if (status < 0)
+        return status;
+    *settings = (struct settings){
+        .socket = options.socket,
+        .timeout_ns = options.timeout_ms ? ms_to_ns(options.timeout_ms) : DEFAULT_TIMEOUT_NS,
+        .assists = !(options.flags & GRADBUS_CONNECT_NO_ASSIST),
+        .is_embedded = (options.flags & GRADBUS_CONNECT_EMBEDDED) != 0,
+    };
+    if (!settings->socket && !settings->is_embedded)
+        settings->socket = identity_variable("GRADBUS_SOCKET");
+    if (!options.job)
+        status = identity_job(settings->job);
+    else if (!*options.job || snprintf(settings->job, NAME_BYTES, "%s", options.job) >= NAME_BYTES)
+        status = ERROR(GRADBUS_EINVAL, "a job's name has 1 to %d bytes", NAME_BYTES - 1);
+    if (status == 0 && !options.timeout_ms)
+        status = read_timeout(&settings->timeout_ns);
+    if (status == 0 && settings->assists)
+        status = read_switch("GRADBUS_ASSIST", &settings->assists);
+    if (status == 0 && !settings->is_embedded)
+        status = read_switch("GRADBUS_EMBEDDED", &settings->is_embedded);
+    return status;
+}
+
+int gradbus_connect(const gradbus_connect_options *options, gradbus_client **connected) {
+    if (!connected)
+        return ERROR(GRADBUS_EINVAL, "there is nowhere to store the client");
+    *connected = NULL;
+    struct settings settings;
+    int status = read_settings(options, &settings);
+    if (status == 0)
+        status = cpu_select();
+    if (status < 0)
+        return status;
+    gradbus_client *client = malloc(sizeof *client);
+    if (!client)
+        return ERROR_NO_MEMORY();
+    *client = (gradbus_client){
+        .timeout_ns = settings.timeout_ns,
+        .assists = settings.assists,
+        .references = 1,
+        .groups_lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+    connection_init(&client->connection, settings.timeout_ns);
+    buffers_init(&client->buffers, &client->connection);
+    list_init(&client->groups);
+    list_init(&client->link);
+    status =
+        discovery_connect(&client->connection, settings.socket, settings.is_embedded, settings.job);
+    if (status < 0) {
+        client_unref(client);
+        return status;
+    }
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    lock_clients();
+    list_append(&clients, &client->link);
+    unlock_clients();
+    *connected = client;
+    return 0;
+}
+
+void client_ref(gradbus_client *client) {
+    atomic_fetch_add_explicit(&client->references, 1, memory_order_relaxed);
+}
+
+void client_unref(gradbus_client *client) {
+    if (atomic_fetch_sub_explicit(&client->references, 1, memory_order_acq_rel) != 1)
+        return;
+    lock_clients();
+    list_remove(&client->link);
+    unlock_clients();
+    buffers_deinit(&client->buffers);
+    connection_deinit(&client->connection);
+    pthread_mutex_destroy(&client->groups_lock);
+    free(client);
+}
+
+static gradbus_group *first_group(gradbus_client *client) {
+    pthread_mutex_lock(&client->groups_lock);
+    struct list *link = list_pop(&client->groups);
+    pthread_mutex_unlock(&client->groups_lock);
+    return link ? CONTAINER_OF(link, gradbus_group, link) : NULL;
+}
+
+void gradbus_disconnect(gradbus_client *client) {
+    if (!client || client->is_inherited)
+        return;
+    ERROR_KEEP();
+    for (gradbus_group *group; (group = first_group(client));)
+        gradbus_leave(group);
+    /* First, so that the daemon frees the buffers in one go. */
+    connection_close(&client->connection);
+    buffers_free_all(&client->buffers);
+    client_unref(client);
+}

@@ -1,0 +1,30 @@
+/* A client: a connection, its buffers and its groups. It lasts while a group or request needs it.
+ */
+#pragma once
+
+#include "libclient/buffers.h"
+
+struct gradbus_client {
+    struct connection connection;
+    struct buffers buffers;
+    uint64_t timeout_ns;
+    bool assists;
+    bool is_inherited; /* this is a forked child's copy, of which nothing may be touched */
+
+    _Atomic size_t references;
+    pthread_mutex_t groups_lock;
+    struct list groups;
+    struct list link; /* among the process's clients */
+};
+
+void client_ref(gradbus_client *client);
+void client_unref(gradbus_client *client);
+
+static inline int client_check_usable(const gradbus_client *client) {
+    if (!client)
+        return ERROR(GRADBUS_EINVAL, "the client is null");
+    if (client->is_inherited)
+        return ERROR(GRADBUS_EINVAL, "a forked child cannot use its parent's client, groups or "
+                                     "requests; call gradbus_connect in the child");
+    return 0;
+}

@@ -1,0 +1,245 @@
+/* The collective calls: check the arguments, describe them, and hand them to a channel. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "libclient/options.h"
+#include "libclient/progress.h"
+
+struct arguments {
+    enum kind kind;
+    const void *send;
+    void *recv;
+    size_t count;
+    gradbus_dtype dtype;
+    gradbus_op op;
+    int root;
+};
+
+static const char *const side_names[SIDE_COUNT] = {"send", "recv"};
+
+static enum refusal check_scalars(const struct arguments *arguments,
+                                  const struct descriptor *descriptor, uint32_t ranks) {
+    enum refusal refusal = shape_check(descriptor, ranks);
+    if (refusal == REFUSAL_DTYPE || refusal == REFUSAL_OP)
+        error_format("%d is %s", (int)(refusal == REFUSAL_OP ? arguments->op : arguments->dtype),
+                     refusal_text(refusal));
+    else if (refusal == REFUSAL_ROOT)
+        error_format("root %d is out of range for a group of %u", arguments->root, ranks);
+    else if (refusal)
+        error_format("a count of %zu is too large: a buffer holds at most %s", arguments->count,
+                     text_of_size(MAX_BUFFER_BYTES).chars);
+    return refusal;
+}
+
+static enum refusal check_side(gradbus_group *group, struct collective *collective,
+                               enum side side) {
+    struct descriptor *descriptor = &collective->descriptor;
+    const char *address = collective->addresses[side];
+    uint64_t bytes = shape_bytes(descriptor, side, group->roster.size);
+    if (!address)
+        return ERROR(REFUSAL_NULL, "%s is null", side_names[side]);
+    if ((uintptr_t)address & (dtype_size(descriptor->dtype) - 1))
+        return ERROR(REFUSAL_ALIGNMENT, "%s (%p) is not aligned to the size of %s",
+                     side_names[side], (const void *)address, dtype_names[descriptor->dtype]);
+    if ((uintptr_t)address + bytes < bytes)
+        return ERROR(REFUSAL_RANGE, "%s runs past the end of memory", side_names[side]);
+    int status = buffers_hold(&group->client->buffers, address, bytes, &collective->buffers[side],
+                              side == SEND ? &descriptor->send : &descriptor->recv);
+    if (status < 0)
+        return ERROR(status == GRADBUS_EQUARANTINED ? REFUSAL_QUARANTINE : REFUSAL_RANGE, "%s: %s",
+                     side_names[side], error_text());
+    if (!collective->buffers[side])
+        descriptor->flags |= side == SEND ? DESCRIPTOR_SEND_STAGED : DESCRIPTOR_RECV_STAGED;
+    return REFUSAL_NONE;
+}
+
+/* In place means that the rank's own cell is at the same address on both sides. */
+static enum refusal check_overlap(const gradbus_group *group, const struct collective *collective) {
+    const struct descriptor *descriptor = &collective->descriptor;
+    uintptr_t send = (uintptr_t)collective->addresses[SEND];
+    uintptr_t recv = (uintptr_t)collective->addresses[RECV];
+    uint64_t send_bytes = shape_bytes(descriptor, SEND, group->roster.size);
+    uint64_t recv_bytes = shape_bytes(descriptor, RECV, group->roster.size);
+    if (send >= recv + recv_bytes || recv >= send + send_bytes)
+        return REFUSAL_NONE;
+    uint64_t own_cell = send_bytes == recv_bytes ? 0 : group->rank * MIN(send_bytes, recv_bytes);
+    if (send_bytes < recv_bytes ? send == recv + own_cell : recv == send + own_cell)
+        return REFUSAL_NONE;
+    return ERROR(REFUSAL_OVERLAP,
+                 "send and recv overlap; in place, %s starts %" PRIu64 " bytes into %s",
+                 side_names[send_bytes < recv_bytes ? SEND : RECV], own_cell,
+                 side_names[send_bytes < recv_bytes ? RECV : SEND]);
+}
+
+/* Fills in the descriptor and holds the buffers. A refusal leaves its reason as the last error. */
+static enum refusal describe(gradbus_group *group, const struct arguments *arguments,
+                             struct collective *collective) {
+    struct descriptor *descriptor = &collective->descriptor;
+    *descriptor = (struct descriptor){
+        .count = arguments->count,
+        .root = arguments->root,
+        .kind = (uint8_t)arguments->kind,
+        .dtype = (uint8_t)MIN((unsigned)arguments->dtype, (unsigned)UINT8_MAX),
+        .op = (uint8_t)MIN((unsigned)arguments->op, (unsigned)UINT8_MAX),
+    };
+    collective->addresses[SEND] = (char *)arguments->send;
+    collective->addresses[RECV] = arguments->recv;
+    enum refusal refusal = check_scalars(arguments, descriptor, group->roster.size);
+    if (refusal || !descriptor->count)
+        return refusal;
+    bool sends = shape_uses(descriptor, SEND, group->rank);
+    bool receives = shape_uses(descriptor, RECV, group->rank);
+    if (sends)
+        refusal = check_side(group, collective, SEND);
+    if (receives && !refusal)
+        refusal = check_side(group, collective, RECV);
+    return sends && receives && !refusal ? check_overlap(group, collective) : refusal;
+}
+
+/* A refused call still takes its place in the channel. That tells the other ranks, and keeps this
+ * rank's next call from being paired with their current one. */
+static int refuse(struct channel *channel, enum kind kind, enum refusal refusal) {
+    gradbus_group *group = channel->group;
+    int status = refusal == REFUSAL_QUARANTINE ? GRADBUS_EQUARANTINED
+                 : refusal == REFUSAL_STREAM   ? GRADBUS_EUNSUPPORTED
+                                               : GRADBUS_EINVAL;
+    error_format("%s on group \"%s\", rank %u: %s", shapes[kind].name, group->roster.name,
+                 group->rank, error_text());
+    ERROR_KEEP();
+    struct collective *placeholder = malloc(sizeof *placeholder);
+    if (!placeholder)
+        return group_fail_here(group, status);
+    *placeholder = (struct collective){
+        .mode = COLLECTIVE_DETACHED,
+        .descriptor = {.count = refusal, .kind = (uint8_t)kind, .flags = DESCRIPTOR_REFUSED},
+        .timeout_ns = group->timeout_ns,
+    };
+    progress_submit(channel, placeholder);
+    return status;
+}
+
+static int outcome(const struct collective *collective) {
+    return collective->status < 0 ? ERROR(collective->status, "%s", collective->text) : 0;
+}
+
+static int advance(gradbus_request *request, bool waits, bool *done) {
+    struct collective *collective = CONTAINER_OF(request, struct collective, request);
+    if (!collective_is_done(collective))
+        (waits ? progress_wait : progress_test)(collective->channel, collective);
+    *done = collective_is_done(collective);
+    if (!*done)
+        return 0;
+    int status = outcome(collective);
+    group_unref(collective->channel->group);
+    free(collective);
+    return status;
+}
+
+static int start(struct collective *described, gradbus_request **request) {
+    gradbus_group *group = described->channel->group;
+    struct collective *collective = malloc(sizeof *collective);
+    if (!collective) {
+        collective_release_buffers(described);
+        return group_fail_here(group, ERROR_NO_MEMORY());
+    }
+    memcpy(collective, described, offsetof(struct collective, status));
+    collective->request = (gradbus_request){group->client, advance};
+    collective->mode = COLLECTIVE_NON_BLOCKING;
+    group_ref(group);
+    *request = &collective->request;
+    progress_submit(collective->channel, collective);
+    return 0;
+}
+
+static int find_channel(gradbus_group *group, enum kind kind, uint32_t index,
+                        struct channel **channel) {
+    int status = group_check_usable(group);
+    if (status < 0)
+        return status;
+    if (index >= MAX_CHANNELS)
+        return ERROR(GRADBUS_EINVAL, "channel %u is out of range; a group has channels 0 to %d",
+                     index, MAX_CHANNELS - 1);
+    if (!roster_has_failed(&group->roster))
+        return group_channel(group, index, channel);
+    status = group_failure(group);
+    return ERROR(status, "%s on group \"%s\": %s", shapes[kind].name, group->roster.name,
+                 error_text());
+}
+
+static int call_collective(gradbus_group *group, const struct arguments *arguments,
+                           const gradbus_call *given) {
+    gradbus_call call = {0};
+    int status = given ? options_read_call(given, &call) : 0;
+    if (call.request)
+        *call.request = NULL;
+    struct collective collective; /* not zeroed, since most of it is room for an error message */
+    if (status == 0)
+        status = find_channel(group, arguments->kind, call.channel, &collective.channel);
+    if (status < 0)
+        return status;
+    collective.mode = COLLECTIVE_BLOCKING;
+    collective.buffers[SEND] = collective.buffers[RECV] = NULL;
+    collective.timeout_ns = call.timeout_ms ? ms_to_ns(call.timeout_ms) : group->timeout_ns;
+    atomic_init(&collective.is_done, false);
+    enum refusal refusal =
+        call.flags & GRADBUS_CALL_STREAM
+            ? (enum refusal)ERROR(REFUSAL_STREAM,
+                                  "a stream was given, but GPU support is off in this library")
+            : describe(group, arguments, &collective);
+    if (refusal) {
+        collective_release_buffers(&collective);
+        return refuse(collective.channel, arguments->kind, refusal);
+    }
+    if (call.request)
+        return start(&collective, call.request);
+    progress_submit(collective.channel, &collective);
+    return outcome(&collective);
+}
+
+#define CALL(kind, count, op, root) \
+    call_collective(group, &(struct arguments){kind, send, recv, count, dtype, op, root}, call)
+
+int gradbus_allreduce(gradbus_group *group, const void *send, void *recv, size_t count,
+                      gradbus_dtype dtype, gradbus_op op, const gradbus_call *call) {
+    return CALL(KIND_ALLREDUCE, count, op, 0);
+}
+
+int gradbus_reduce(gradbus_group *group, const void *send, void *recv, size_t count,
+                   gradbus_dtype dtype, gradbus_op op, int root, const gradbus_call *call) {
+    return CALL(KIND_REDUCE, count, op, root);
+}
+
+int gradbus_broadcast(gradbus_group *group, const void *send, void *recv, size_t count,
+                      gradbus_dtype dtype, int root, const gradbus_call *call) {
+    return CALL(KIND_BROADCAST, count, GRADBUS_SUM, root);
+}
+
+int gradbus_allgather(gradbus_group *group, const void *send, void *recv, size_t send_count,
+                      gradbus_dtype dtype, const gradbus_call *call) {
+    return CALL(KIND_ALLGATHER, send_count, GRADBUS_SUM, 0);
+}
+
+int gradbus_reduce_scatter(gradbus_group *group, const void *send, void *recv, size_t recv_count,
+                           gradbus_dtype dtype, gradbus_op op, const gradbus_call *call) {
+    return CALL(KIND_REDUCE_SCATTER, recv_count, op, 0);
+}
+
+int gradbus_alltoall(gradbus_group *group, const void *send, void *recv, size_t count,
+                     gradbus_dtype dtype, const gradbus_call *call) {
+    return CALL(KIND_ALLTOALL, count, GRADBUS_SUM, 0);
+}
+
+int gradbus_gather(gradbus_group *group, const void *send, void *recv, size_t send_count,
+                   gradbus_dtype dtype, int root, const gradbus_call *call) {
+    return CALL(KIND_GATHER, send_count, GRADBUS_SUM, root);
+}
+
+int gradbus_scatter(gradbus_group *group, const void *send, void *recv, size_t recv_count,
+                    gradbus_dtype dtype, int root, const gradbus_call *call) {
+    return CALL(KIND_SCATTER, recv_count, GRADBUS_SUM, root);
+}
+
+int gradbus_barrier(gradbus_group *group, const gradbus_call *call) {
+    return call_collective(group, &(struct arguments){.kind = KIND_BARRIER}, call);
+}

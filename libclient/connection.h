@@ -1,0 +1,43 @@
+/* The socket to the daemon. No exchange on it waits for ever. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "shm/endpoint.h"
+#include "shm/wire.h"
+
+enum loss { LOSS_NONE, LOSS_HUNG_UP, LOSS_SILENT, LOSS_CLOSED };
+
+struct connection {
+    int socket;
+    pid_t daemon_pid;
+    char address[ADDRESS_BYTES];
+    uint64_t timeout_ns;
+    pthread_mutex_t exchange_lock; /* replies come in the order of the requests */
+    _Atomic enum loss loss;
+    _Atomic uint64_t next_look_ns;
+};
+
+void connection_init(struct connection *connection, uint64_t timeout_ns);
+void connection_deinit(struct connection *connection);
+
+/* Takes over `socket` and agrees on a version. After a failure it may be tried again. */
+int connection_greet(struct connection *connection, int socket, const char *job);
+/* The daemon sees the client go. The descriptor stays, since other threads may be using it. */
+void connection_close(struct connection *connection);
+
+/* Sends a one-way request. */
+int connection_tell(struct connection *connection, const struct wire_request *request);
+/* Returns the reply's status. `extra_ns` is time that the request itself may take. */
+int connection_ask(struct connection *connection, const struct wire_request *request,
+                   uint64_t extra_ns, struct wire_reply *reply, struct wire_fds *fds);
+
+enum { CONNECTION_NOT_YET = 1 };
+/* Reads a reply from a ticket, waiting until `wait_until_ns`. A daemon that has not answered by
+ * `due_ns`, and some time to spare, counts as lost. */
+int connection_redeem(struct connection *connection, int ticket, uint64_t wait_until_ns,
+                      uint64_t due_ns, struct wire_reply *reply, struct wire_fds *fds);
+
+/* Fails once the daemon is known to be lost. It asks the kernel only every few milliseconds. */
+int connection_check(struct connection *connection);

@@ -1,0 +1,192 @@
+#include "libclient/group.h"
+
+#include <stdlib.h>
+
+#include "libclient/progress.h"
+#include "shm/bell.h"
+
+#define FOR_EACH_CHANNEL(channel, group)                       \
+    for (uint32_t index_ = 0; index_ < MAX_CHANNELS; index_++) \
+        if (((channel) = atomic_load_explicit(&(group)->channels[index_], memory_order_acquire)))
+
+static void tell_daemon(gradbus_client *client, enum wire_type type, uint32_t member,
+                        const char *text) {
+    ERROR_KEEP();
+    struct wire_request request = {.type = type, .member = member, .text = ""};
+    text_copy(request.text, text, sizeof request.text);
+    connection_tell(&client->connection, &request);
+}
+
+int group_new(gradbus_client *client, const struct wire_reply *reply, int roster_fd,
+              uint64_t timeout_ns, gradbus_group **created) {
+    gradbus_group *group = malloc(sizeof *group);
+    struct segment segment;
+    int status = group ? segment_attach(&segment, roster_fd, roster_bytes(reply->group.size))
+                       : ERROR_NO_MEMORY();
+    if (status < 0) {
+        free(group);
+        tell_daemon(client, WIRE_LEAVE, reply->group.member, "");
+        return status;
+    }
+    segment_hide_from_children(&segment);
+    *group = (gradbus_group){
+        .client = client,
+        .rank = reply->group.rank,
+        .member = reply->group.member,
+        .timeout_ns = timeout_ns,
+        .roster = {.page = (void *)segment.base, .size = reply->group.size},
+        .segment = segment,
+        .references = 1,
+        .opening_lock = PTHREAD_MUTEX_INITIALIZER,
+        .failing_lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+    text_copy(group->roster.name, reply->group.name, sizeof group->roster.name);
+    client_ref(client);
+    pthread_mutex_lock(&client->groups_lock);
+    list_append(&client->groups, &group->link);
+    pthread_mutex_unlock(&client->groups_lock);
+    struct channel *channel;
+    status = group_channel(group, 0, &channel);
+    if (status < 0)
+        gradbus_leave(group);
+    else
+        *created = group;
+    return status;
+}
+
+void group_ref(gradbus_group *group) {
+    atomic_fetch_add_explicit(&group->references, 1, memory_order_relaxed);
+}
+
+void group_unref(gradbus_group *group) {
+    if (atomic_fetch_sub_explicit(&group->references, 1, memory_order_acq_rel) != 1)
+        return;
+    struct channel *channel;
+    FOR_EACH_CHANNEL (channel, group)
+        channel_free(channel);
+    segment_deinit(&group->segment);
+    pthread_mutex_destroy(&group->opening_lock);
+    pthread_mutex_destroy(&group->failing_lock);
+    client_unref(group->client);
+    free(group);
+}
+
+int group_channel(gradbus_group *group, uint32_t index, struct channel **channel) {
+    *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
+    if (*channel)
+        return 0;
+    pthread_mutex_lock(&group->opening_lock);
+    *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
+    int status = *channel ? 0 : channel_new(group, index, channel);
+    if (status == 0)
+        atomic_store_explicit(&group->channels[index], *channel, memory_order_release);
+    pthread_mutex_unlock(&group->opening_lock);
+    if (status < 0)
+        return group_fail_here(group,
+                               ERROR(status, "cannot open channel %u: %s", index, error_text()));
+    return 0;
+}
+
+void group_fail(gradbus_group *group, int status, const char *text, const struct rank_set *blamed) {
+    pthread_mutex_lock(&group->failing_lock);
+    bool is_first = roster_fail(&group->roster, group->rank, status, text, blamed);
+    pthread_mutex_unlock(&group->failing_lock);
+    if (!is_first)
+        return;
+    struct channel *channel;
+    FOR_EACH_CHANNEL (channel, group)
+        bell_wake_ranks(&channel->map);
+    tell_daemon(group->client, WIRE_FAILED, group->member, "");
+}
+
+static void fail_in_own_name(gradbus_group *group, int status, const char *deed,
+                             const char *detail) {
+    struct text text = {0};
+    text_append(&text, "rank %u (pid %d) %s%s%s", group->rank,
+                group->roster.page->seats[group->rank].pid, deed, detail ? ": " : "",
+                detail ? detail : "");
+    group_fail(group, status, text.chars, NULL);
+}
+
+int group_fail_here(gradbus_group *group, int status) {
+    fail_in_own_name(group, status, "failed", error_text());
+    return status;
+}
+
+void group_watch_daemon(gradbus_group *group) {
+    int status = connection_check(&group->client->connection);
+    if (status < 0)
+        group_fail(group, status, error_text(), NULL);
+}
+
+int group_failure(const gradbus_group *group) {
+    struct failure failure;
+    roster_read_failure(&group->roster, &failure);
+    return ERROR(failure.status, "%s", failure.text);
+}
+
+void group_warn(gradbus_group *group, const char *text) {
+    tell_daemon(group->client, WIRE_STALLED, group->member, text);
+}
+
+void group_settle(gradbus_group *group) {
+    struct channel *channel;
+    FOR_EACH_CHANNEL (channel, group)
+        progress_settle(channel);
+}
+
+bool group_has_late_workers(const gradbus_group *group) {
+    struct channel *channel;
+    FOR_EACH_CHANNEL (channel, group)
+        if (channel_has_late_workers(channel))
+            return true;
+    return false;
+}
+
+int gradbus_abort(gradbus_group *group, const char *reason) {
+    int status = group_check_usable(group);
+    if (status == 0)
+        fail_in_own_name(group, GRADBUS_EABORTED, "aborted the group", reason);
+    return status;
+}
+
+void gradbus_leave(gradbus_group *group) {
+    if (!group || group->client->is_inherited)
+        return;
+    ERROR_KEEP();
+    gradbus_client *client = group->client;
+    /* Operations that this rank has seen end can still end on the others. */
+    fail_in_own_name(group, GRADBUS_EPEER_LOST, "left the group", NULL);
+    group_settle(group);
+    tell_daemon(client, WIRE_LEAVE, group->member, "");
+    pthread_mutex_lock(&client->groups_lock);
+    list_remove(&group->link);
+    pthread_mutex_unlock(&client->groups_lock);
+    group_unref(group);
+}
+
+int gradbus_rank(const gradbus_group *group) {
+    return group ? (int)group->rank : group_check_usable(group);
+}
+
+int gradbus_size(const gradbus_group *group) {
+    return group ? (int)group->roster.size : group_check_usable(group);
+}
+
+int gradbus_parent_rank(const gradbus_group *group, int rank) {
+    int status = group_check_usable(group);
+    if (status < 0)
+        return status;
+    if ((uint32_t)rank >= group->roster.size)
+        return ERROR(GRADBUS_EINVAL, "the group has no rank %d", rank);
+    int32_t parent_rank = group->roster.page->seats[rank].parent_rank;
+    return parent_rank < 0 ? ERROR(GRADBUS_EINVAL, "the group has no parent") : parent_rank;
+}
+
+int gradbus_group_status(gradbus_group *group) {
+    int status = group_check_usable(group);
+    if (status < 0)
+        return status;
+    group_watch_daemon(group);
+    return roster_has_failed(&group->roster) ? group_failure(group) : 0;
+}

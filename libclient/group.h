@@ -1,0 +1,46 @@
+/* One rank's membership of a group. It lasts while a request or a quarantine refers to it. */
+#pragma once
+
+#include "libclient/client.h"
+#include "shm/ring.h"
+
+struct gradbus_group {
+    gradbus_client *client;
+    uint32_t rank;
+    uint32_t member; /* the daemon's number for this membership */
+    uint64_t timeout_ns;
+    struct roster roster;
+    struct channel *_Atomic channels[MAX_CHANNELS];
+
+    struct segment segment;
+    struct list link; /* in the client's groups */
+    _Atomic size_t references;
+    pthread_mutex_t opening_lock; /* for new channels */
+    pthread_mutex_t failing_lock; /* for this rank's record in the roster */
+};
+
+/* From the daemon's reply to a join, split or shrink. After a failure the rank has left. */
+int group_new(gradbus_client *client, const struct wire_reply *reply, int roster_fd,
+              uint64_t timeout_ns, gradbus_group **group);
+void group_ref(gradbus_group *group);
+void group_unref(gradbus_group *group);
+
+static inline int group_check_usable(const gradbus_group *group) {
+    return group ? client_check_usable(group->client) : ERROR(GRADBUS_EINVAL, "the group is null");
+}
+
+/* Opens the channel on first use. A failure fails the group, since the ranks are out of step. */
+int group_channel(gradbus_group *group, uint32_t index, struct channel **channel);
+
+/* Fails the group on every rank, unless it has failed already. */
+void group_fail(gradbus_group *group, int status, const char *text, const struct rank_set *blamed);
+/* The same with this thread's last error, as this rank's doing. Returns `status`. */
+int group_fail_here(gradbus_group *group, int status);
+/* Fails the group if the daemon is lost. */
+void group_watch_daemon(gradbus_group *group);
+/* Makes a failed group's cause this thread's last error, and returns its status. */
+int group_failure(const gradbus_group *group);
+void group_warn(gradbus_group *group, const char *text);
+/* Ends every request of a failed group. */
+void group_settle(gradbus_group *group);
+bool group_has_late_workers(const gradbus_group *group);

@@ -1,0 +1,127 @@
+#include "libclient/identity.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "base/parse.h"
+#include "base/rank_set.h"
+
+enum { MOST_MARKS = 5 };
+
+struct launcher {
+    const char *name, *rank, *size;
+    /* Variables that are the same on all ranks and together tell one launch from any other. */
+    const char *marks[MOST_MARKS];
+};
+
+/* Innermost first, since launchers nest. torchrun's run id may be "none", but no two launches share
+ * a master's port. */
+static const struct launcher launchers[] = {
+    {"gradbus", "GRADBUS_RANK", "GRADBUS_WORLD_SIZE", {NULL}},
+    {"torchrun",
+     "RANK",
+     "WORLD_SIZE",
+     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
+    {"openmpi",
+     "OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"}},
+    {"pmi", "PMI_RANK", "PMI_SIZE", {"PMI_JOBID", "PMI_KVSNAME"}},
+    {"slurm",
+     "SLURM_PROCID",
+     "SLURM_STEP_NUM_TASKS",
+     {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"}},
+    {"slurm",
+     "SLURM_PROCID",
+     "SLURM_NTASKS",
+     {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"}},
+};
+
+const char *identity_variable(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static const struct launcher *find_launcher(size_t first) {
+    for (size_t index = first; index < ARRAY_LENGTH(launchers); index++)
+        if (identity_variable(launchers[index].rank) && identity_variable(launchers[index].size))
+            return &launchers[index];
+    return NULL;
+}
+
+/* A pid, with its namespace, since containers that share a daemon all count from 1. */
+static void name_after_process(char job[static NAME_BYTES], const char *kind, pid_t pid) {
+    struct stat namespace = {0};
+    stat("/proc/self/ns/pid", &namespace);
+    snprintf(job, NAME_BYTES, "%s-%d-%jx", kind, pid, (uintmax_t) namespace.st_ino);
+}
+
+/* MPICH's launcher names no job, but gives each rank a socket to the same process. */
+static pid_t find_pmi_server(void) {
+    const char *text = identity_variable("PMI_FD");
+    int64_t fd;
+    struct ucred peer = {0};
+    socklen_t bytes = sizeof peer;
+    if (text && parse_integer("PMI_FD", text, 0, INT32_MAX, &fd) == 0)
+        getsockopt((int)fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes);
+    return peer.pid ? peer.pid : getppid();
+}
+
+static bool name_after_marks(char job[static NAME_BYTES], const struct launcher *launcher) {
+    uint64_t hash = HASH_SEED;
+    bool is_marked = false;
+    for (const char *const *mark = launcher->marks; *mark; mark++) {
+        const char *value = identity_variable(*mark);
+        hash = hash_text(hash, value ? value : "");
+        is_marked |= value != NULL;
+    }
+    snprintf(job, NAME_BYTES, "%s-%016" PRIx64, launcher->name, hash);
+    return is_marked;
+}
+
+int identity_job(char job[static NAME_BYTES]) {
+    const char *named = identity_variable("GRADBUS_JOB");
+    if (named && snprintf(job, NAME_BYTES, "%s", named) >= NAME_BYTES)
+        return ERROR(GRADBUS_EINVAL, "GRADBUS_JOB is longer than %d bytes", NAME_BYTES - 1);
+    const struct launcher *launcher = find_launcher(1);
+    if (named || (launcher && name_after_marks(job, launcher)))
+        return 0;
+    if (launcher && identity_variable("PMI_RANK")) {
+        name_after_process(job, "pmi", find_pmi_server());
+        return 0;
+    }
+    int32_t rank;
+    int32_t size;
+    int status = identity_rank(&rank, &size);
+    if (status == 0 && size > 1)
+        return ERROR(
+            GRADBUS_EINVAL,
+            "this is rank %d of %d, but nothing names its job; give all its ranks the same "
+            "GRADBUS_JOB, or start them with gradbus run",
+            rank, size);
+    name_after_process(job, "process", getpid());
+    return status;
+}
+
+int identity_rank(int32_t *rank, int32_t *size) {
+    if (!identity_variable("GRADBUS_RANK") != !identity_variable("GRADBUS_WORLD_SIZE"))
+        return ERROR(GRADBUS_EINVAL, "set both GRADBUS_RANK and GRADBUS_WORLD_SIZE, or neither");
+    const struct launcher *launcher = find_launcher(0);
+    int64_t found_rank = 0;
+    int64_t found_size = 1;
+    int status = 0;
+    if (launcher)
+        status = parse_integer(launcher->size, identity_variable(launcher->size), 1, MAX_RANKS,
+                               &found_size);
+    if (launcher && status == 0)
+        status = parse_integer(launcher->rank, identity_variable(launcher->rank), 0, found_size - 1,
+                               &found_rank);
+    *rank = (int32_t)found_rank;
+    *size = (int32_t)found_size;
+    return status;
+}

@@ -1,0 +1,47 @@
+#include "libclient/options.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/error.h"
+
+/* The structs' sizes in the first release, which is also what a `size` of 0 stands for. */
+enum { CONNECT_BYTES = 40, ALLOC_BYTES = 24, JOIN_BYTES = 40, CALL_BYTES = 40 };
+enum { PLAUSIBLE_BYTES = 4096 };
+
+static int copy(const char *type, const void *given, void *options, size_t own_bytes,
+                size_t first_bytes) {
+    memset(options, 0, own_bytes);
+    if (!given)
+        return 0;
+    size_t bytes = *(const size_t *)given ? *(const size_t *)given : first_bytes;
+    if (bytes < first_bytes || bytes > PLAUSIBLE_BYTES)
+        return ERROR(GRADBUS_EINVAL, "%s.size is %zu; set it to sizeof(%s)", type, bytes, type);
+    for (size_t at = own_bytes; at < bytes; at++)
+        if (((const char *)given)[at])
+            return ERROR(GRADBUS_EUNSUPPORTED, "%s sets a field that is newer than this library",
+                         type);
+    memcpy(options, given, MIN(bytes, own_bytes));
+    return 0;
+}
+
+static int check_flags(const char *type, uint64_t flags, uint64_t known) {
+    if (flags & ~known)
+        return ERROR(GRADBUS_EUNSUPPORTED,
+                     "%s sets the flags %#" PRIx64 ", unknown to this library", type,
+                     flags & ~known);
+    return 0;
+}
+
+#define DEFINE_READER(name, type, first_bytes, known_flags)                           \
+    int name(const type *given, __typeof__(type) *options) {                          \
+        int status = copy(#type, given, options, sizeof *options, first_bytes);       \
+        return status < 0 ? status : check_flags(#type, options->flags, known_flags); \
+    }
+
+DEFINE_READER(options_read_connect, gradbus_connect_options, CONNECT_BYTES,
+              GRADBUS_CONNECT_NO_ASSIST | GRADBUS_CONNECT_EMBEDDED)
+DEFINE_READER(options_read_alloc, gradbus_alloc_options, ALLOC_BYTES,
+              GRADBUS_ALLOC_NUMA_NODE | GRADBUS_ALLOC_SMALL_PAGES)
+DEFINE_READER(options_read_join, gradbus_join_options, JOIN_BYTES, GRADBUS_JOIN_RANK)
+DEFINE_READER(options_read_call, gradbus_call, CALL_BYTES, GRADBUS_CALL_STREAM)

@@ -1,0 +1,11 @@
+/* Reads options structs from programs built against any release of the header. */
+#pragma once
+
+#include <gradbus.h>
+
+/* A null pointer gives the defaults. Unknown flags, and unknown fields that are set, are refused.
+ */
+int options_read_connect(const gradbus_connect_options *given, gradbus_connect_options *options);
+int options_read_alloc(const gradbus_alloc_options *given, gradbus_alloc_options *options);
+int options_read_join(const gradbus_join_options *given, gradbus_join_options *options);
+int options_read_call(const gradbus_call *given, gradbus_call *options);

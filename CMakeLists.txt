@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS include/gradbus.h version_lines REGEX "^#define GRADBUS_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts "." version)
+project(gradbus VERSION ${version} LANGUAGES C)
+
+option(GRADBUS_TESTS "Build the tests, which need cmocka" OFF)
+option(GRADBUS_WERROR "Treat warnings as errors" OFF)
+option(GRADBUS_KERNELS_ONLY "Build only the kernels and their test, as for a cross compiler" OFF)
+set(GRADBUS_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "The build type" FORCE)
+endif()
+set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where libraries go, under the prefix")
+include(GNUInstallDirs)
+include(cmake/Compiler.cmake)
+
+# The build tree has the shape of an installed one, so the library finds the daemon in both.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_BINDIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
+file(RELATIVE_PATH GRADBUS_BIN_FROM_LIB ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
+file(RELATIVE_PATH GRADBUS_LIB_FROM_BIN ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+
+add_subdirectory(base)
+add_subdirectory(kernels)
+if(NOT GRADBUS_KERNELS_ONLY)
+  add_subdirectory(shm)
+  add_subdirectory(collective)
+  add_subdirectory(daemon)
+  add_subdirectory(libclient)
+  add_subdirectory(cli)
+  add_subdirectory(examples)
+  include(cmake/Install.cmake)
+endif()
+if(GRADBUS_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,179 @@
+/* One rank's part of the benchmark.
+ *
+ * The input is rewritten before every call, as a training step would. Otherwise each slice stays
+ * in the cache of the core that sums it, and shared memory looks several times faster than it is.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "cli/bench/pattern.h"
+#include "cli/bench/report.h"
+
+/* From here up, ranks finish rewriting at times too far apart to leave in the measurement. */
+#define ALIGNED_START_BYTES (1 * MIB)
+enum { PAGE_BYTES = 4096, LEAST_ITERATIONS = 5 };
+
+struct rig {
+    const struct bench *bench;
+    gradbus_client *client;
+    gradbus_group *group;
+    uint32_t rank, ranks;
+    char *memory[SIDE_COUNT];
+    struct report report;
+};
+
+static void check(int status) {
+    if (status < 0) {
+        fprintf(stderr, "gradbus bench: %s\n", gradbus_last_error());
+        exit(EXIT_FAILURE);
+    }
+}
+
+static int call(gradbus_group *group, const struct trial *trial) {
+    const char *send = trial->send;
+    char *recv = trial->recv;
+    size_t count = trial->call.count;
+    gradbus_dtype dtype = trial->call.dtype;
+    switch (trial->call.kind) {
+    case KIND_ALLREDUCE:
+        return gradbus_allreduce(group, send, recv, count, dtype, trial->call.op, NULL);
+    case KIND_REDUCE:
+        return gradbus_reduce(group, send, recv, count, dtype, trial->call.op, trial->call.root,
+                              NULL);
+    case KIND_BROADCAST:
+        return gradbus_broadcast(group, send, recv, count, dtype, trial->call.root, NULL);
+    case KIND_ALLGATHER:
+        return gradbus_allgather(group, send, recv, count, dtype, NULL);
+    case KIND_REDUCE_SCATTER:
+        return gradbus_reduce_scatter(group, send, recv, count, dtype, trial->call.op, NULL);
+    case KIND_ALLTOALL:
+        return gradbus_alltoall(group, send, recv, count, dtype, NULL);
+    case KIND_GATHER:
+        return gradbus_gather(group, send, recv, count, dtype, trial->call.root, NULL);
+    case KIND_SCATTER:
+        return gradbus_scatter(group, send, recv, count, dtype, trial->call.root, NULL);
+    default:
+        return gradbus_barrier(group, NULL);
+    }
+}
+
+static struct trial place(const struct rig *rig, const struct descriptor *descriptor,
+                          enum placement placement) {
+    struct trial trial = {*descriptor, rig->rank, rig->ranks, rig->memory[SEND], rig->memory[RECV]};
+    if (placement == IN_PLACE) {
+        const enum layout *layout = shapes[descriptor->kind].layout;
+        uint64_t own_cell = rig->rank * descriptor->count * dtype_size(descriptor->dtype);
+        trial.send = rig->memory[SEND] + (layout[SEND] == LAYOUT_OWN_CELL ? own_cell : 0);
+        trial.recv = rig->memory[SEND] + (layout[RECV] == LAYOUT_OWN_CELL ? own_cell : 0);
+    }
+    return trial;
+}
+
+static void measure(const struct rig *rig, struct row *row, enum placement placement) {
+    const struct bench *bench = rig->bench;
+    int64_t iterations = bench->iterations;
+    if (iterations < 0)
+        iterations = (int64_t)(512 * MIB / rig->ranks / (row->bytes + 16 * KIB * rig->ranks)) +
+                     LEAST_ITERATIONS;
+    int64_t warmup = bench->warmup < 0 ? (iterations + 3) / 4 : bench->warmup;
+    struct trial trial = place(rig, &row->call, placement);
+    struct pattern pattern;
+    pattern_init(&pattern, &trial);
+    uint64_t total_ns = 0;
+    for (int64_t index = -warmup; index < iterations; index++) {
+        uint64_t salt = (uint64_t)(index + warmup);
+        pattern_fill(&pattern, &trial, salt);
+        if (index == 0 || row->bytes >= ALIGNED_START_BYTES)
+            check(gradbus_barrier(rig->group, NULL));
+        uint64_t began_ns = clock_now_ns();
+        check(call(rig->group, &trial));
+        if (index >= 0)
+            total_ns += clock_now_ns() - began_ns;
+        /* Reading the result changes what is in the caches, so timed calls go unread but the last.
+         */
+        if (bench->checks && (index < 0 || index + 1 == iterations))
+            row->wrong[placement] += pattern_check(&pattern, &trial, salt);
+    }
+    row->time_us[placement] = (double)MAX(total_ns, 1) / (double)iterations / 1e3;
+}
+
+static void measure_size(struct rig *rig, struct descriptor descriptor, uint64_t bytes) {
+    descriptor.count = 1;
+    uint64_t unit =
+        MAX(shape_bytes(&descriptor, SEND, rig->ranks), shape_bytes(&descriptor, RECV, rig->ranks));
+    descriptor.count = bytes / unit;
+    struct row row = {.call = descriptor, .bytes = descriptor.count * unit};
+    for (enum placement placement = 0; placement < PLACEMENT_COUNT; placement++)
+        measure(rig, &row, placement);
+    check(gradbus_allreduce(rig->group, row.time_us, row.time_us, PLACEMENT_COUNT, GRADBUS_F64,
+                            GRADBUS_MAX, NULL));
+    check(gradbus_allreduce(rig->group, row.wrong, row.wrong, PLACEMENT_COUNT, GRADBUS_U64,
+                            GRADBUS_SUM, NULL));
+    if (rig->rank == 0)
+        report_row(&rig->report, &row);
+}
+
+static void measure_sizes(struct rig *rig, uint8_t dtype, uint8_t op) {
+    const struct bench *bench = rig->bench;
+    struct descriptor descriptor = {
+        .root = bench->root, .kind = (uint8_t)bench->kind, .dtype = dtype, .op = op};
+    if (bench->kind == KIND_BARRIER) {
+        measure_size(rig, descriptor, 0);
+        return;
+    }
+    for (uint64_t bytes = bench->min_bytes; bytes <= bench->max_bytes;
+         bytes = bench->step_bytes ? bytes + bench->step_bytes : MAX(bytes * bench->step_factor, 1))
+        measure_size(rig, descriptor, bytes);
+}
+
+static void pin(uint32_t rank) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
+        return;
+    uint32_t skip = rank % (uint32_t)CPU_COUNT(&allowed);
+    for (size_t cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed) && skip-- != 0)
+            CPU_CLR(cpu, &allowed);
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+static char *allocate(const struct rig *rig) {
+    size_t bytes = rig->bench->kind == KIND_BARRIER ? 0 : rig->bench->max_bytes;
+    bytes = round_up(MAX(bytes, 1), PAGE_BYTES);
+    void *memory = NULL;
+    if (!rig->bench->uses_ordinary_memory)
+        check(gradbus_alloc(rig->client, bytes, GRADBUS_HOST, &memory));
+    else
+        memory = aligned_alloc(PAGE_BYTES, bytes);
+    if (!memory) {
+        perror("gradbus bench");
+        exit(EXIT_FAILURE);
+    }
+    return memory;
+}
+
+int bench_measure(const struct bench *bench) {
+    struct rig rig = {.bench = bench};
+    check(gradbus_connect(NULL, &rig.client));
+    check(gradbus_join(rig.client, NULL, &rig.group));
+    rig.rank = (uint32_t)gradbus_rank(rig.group);
+    rig.ranks = (uint32_t)gradbus_size(rig.group);
+    if (bench->pins)
+        pin(rig.rank);
+    for (enum side side = SEND; side < SIDE_COUNT; side++)
+        rig.memory[side] = allocate(&rig);
+    if (rig.rank == 0)
+        report_begin(&rig.report, bench, rig.ranks);
+    uint32_t ops = shapes[bench->kind].reduces ? bench->ops : 1U << GRADBUS_SUM;
+    for (uint8_t dtype = 0; dtype < DTYPE_COUNT; dtype++)
+        for (uint8_t op = 0; op < OP_COUNT; op++)
+            if ((bench->dtypes >> dtype & 1) && (ops >> op & 1))
+                measure_sizes(&rig, dtype, op);
+    if (rig.rank == 0)
+        report_end(&rig.report);
+    for (enum side side = SEND; side < SIDE_COUNT && bench->uses_ordinary_memory; side++)
+        free(rig.memory[side]);
+    gradbus_disconnect(rig.client);
+    return rig.report.wrong ? EXIT_FAILURE : EXIT_SUCCESS;
+}

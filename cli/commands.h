@@ -1,0 +1,10 @@
+/* The subcommands. Each takes its own name as argv[0] and returns the exit status. */
+#pragma once
+
+enum { EXIT_USAGE = 2 };
+
+int command_run(int argc, char **argv);
+int command_bench(int argc, char **argv);
+
+/* Prints this thread's last error as wrong usage of that command. */
+int command_refuse(const char *command);

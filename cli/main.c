@@ -1,0 +1,46 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/version.h"
+#include "cli/commands.h"
+
+static const struct {
+    const char *name, *summary;
+    int (*run)(int argc, char **argv);
+} commands[] = {
+    {"run", "start the ranks of a job", command_run},
+    {"bench", "measure a collective", command_bench},
+};
+
+int command_refuse(const char *command) {
+    fprintf(stderr, "gradbus %s: %s\nTry 'gradbus %s --help'.\n", command, error_text(), command);
+    return EXIT_USAGE;
+}
+
+static void print_usage(FILE *stream) {
+    fputs("Usage: gradbus COMMAND [OPTION]...\n\n", stream);
+    for (size_t index = 0; index < ARRAY_LENGTH(commands); index++)
+        fprintf(stream, "  %-8s %s\n", commands[index].name, commands[index].summary);
+    fputs("\nEach command takes --help. 'gradbus --version' prints the version.\n", stream);
+}
+
+int main(int argc, char **argv) {
+    const char *name = argc > 1 ? argv[1] : "";
+    for (size_t index = 0; index < ARRAY_LENGTH(commands); index++)
+        if (strcmp(name, commands[index].name) == 0)
+            return commands[index].run(argc - 1, argv + 1);
+    if (strcmp(name, "--version") == 0) {
+        puts("gradbus " VERSION_TEXT);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (*name)
+        fprintf(stderr, "gradbus: unknown command \"%s\"\n", name);
+    print_usage(stderr);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,108 @@
+#include "cli/relay.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+
+#include "base/cleanup.h"
+#include "base/macros.h"
+
+#define READ_BYTES (16 * KIB)
+/* Beyond this a line is passed on in parts. */
+#define LONGEST_LINE_BYTES (4 * MIB)
+/* Enough to empty a pipe, without following for ever a process that the rank left behind. */
+enum { LAST_READS = 128 };
+
+int relay_open(struct relay *relay, int to, const char *tag) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return -1;
+    fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    *relay = (struct relay){.from = ends[0], .to = to};
+    snprintf(relay->tag, sizeof relay->tag, "%s", tag);
+    return ends[1];
+}
+
+/* If nobody reads any more, the rank finds its pipe broken, as it would with no relay. */
+static void put(struct relay *relay, const char *bytes, size_t length) {
+    while (length) {
+        ssize_t written = write(relay->to, bytes, length);
+        if (written >= 0) {
+            bytes += written;
+            length -= (size_t)written;
+        } else if (errno == EAGAIN) {
+            poll(&(struct pollfd){.fd = relay->to, .events = POLLOUT}, 1, -1);
+        } else if (errno != EINTR) {
+            fd_close(&relay->from);
+            return;
+        }
+    }
+}
+
+static void pass_on(struct relay *relay, size_t length) {
+    for (size_t at = 0; at < length;) {
+        const char *end = *relay->tag ? memchr(relay->held + at, '\n', length - at) : NULL;
+        size_t part = end ? (size_t)(end + 1 - (relay->held + at)) : length - at;
+        put(relay, relay->tag, strlen(relay->tag));
+        put(relay, relay->held + at, part);
+        at += part;
+    }
+    relay->length -= length;
+    memmove(relay->held, relay->held + length, relay->length);
+}
+
+/* A carriage return that no newline follows ends a progress bar's line. */
+static size_t find_whole_lines(const struct relay *relay, size_t searched) {
+    for (size_t end = relay->length; end && end >= searched; end--) {
+        char last = relay->held[end - 1];
+        if (last == '\n' || (last == '\r' && end < relay->length))
+            return end;
+    }
+    return relay->length >= LONGEST_LINE_BYTES ? relay->length : 0;
+}
+
+static void finish(struct relay *relay) {
+    if (relay->length) {
+        pass_on(relay, relay->length);
+        put(relay, "\n", 1);
+    }
+    fd_close(&relay->from);
+    free(relay->held);
+    *relay = (struct relay){.from = -1};
+}
+
+static bool make_room(struct relay *relay) {
+    if (relay->capacity - relay->length >= READ_BYTES)
+        return true;
+    size_t capacity = 2 * relay->length + READ_BYTES;
+    char *held = realloc(relay->held, capacity);
+    if (held) {
+        relay->held = held;
+        relay->capacity = capacity;
+    }
+    return held != NULL;
+}
+
+bool relay_pump(struct relay *relay) {
+    if (relay->from < 0)
+        return false;
+    ssize_t count =
+        make_room(relay) ? read(relay->from, relay->held + relay->length, READ_BYTES) : 0;
+    if (count < 0 && (errno == EAGAIN || errno == EINTR))
+        return false;
+    if (count <= 0) {
+        finish(relay);
+        return false;
+    }
+    size_t searched = relay->length;
+    relay->length += (size_t)count;
+    pass_on(relay, find_whole_lines(relay, searched));
+    return true;
+}
+
+void relay_close(struct relay *relay) {
+    for (int reads = 0; reads < LAST_READS && relay_pump(relay); reads++) {
+    }
+    finish(relay);
+}

@@ -1,0 +1,19 @@
+/* Passes a rank's output on in whole lines, so that ranks never write into each other's. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct relay {
+    int from, to; /* `from` is -1 once it is closed */
+    char tag[16];
+    char *held;
+    size_t length, capacity;
+};
+
+/* Returns the end that the rank writes to, or -1 with errno set. */
+int relay_open(struct relay *relay, int to, const char *tag);
+/* Reads once. False if there was nothing to read. */
+bool relay_pump(struct relay *relay);
+/* Passes on what is left, ending an unfinished line. */
+void relay_close(struct relay *relay);

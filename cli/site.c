@@ -1,0 +1,135 @@
+#include "cli/site.h"
+
+#include <arpa/inet.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/wait.h>
+
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "base/parse.h"
+#include "base/text.h"
+#include "shm/endpoint.h"
+#include "shm/launch.h"
+
+#define CONNECT_NS (5 * NS_PER_S)
+#define DAEMON_EXIT_NS (2 * NS_PER_S)
+
+static const char *variable(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static void set_number(const char *name, uint32_t value) {
+    char text[16];
+    snprintf(text, sizeof text, "%u", value);
+    setenv(name, text, 1);
+}
+
+static int name_job(struct site *site) {
+    /* Inside another launch's rank, the job in the environment is that launch's. */
+    const char *named = variable("GRADBUS_RANK") ? NULL : variable("GRADBUS_JOB");
+    if (named && strlen(named) >= NAME_BYTES)
+        return ERROR(GRADBUS_EINVAL, "GRADBUS_JOB is longer than %d bytes", NAME_BYTES - 1);
+    uint64_t nonce = clock_now_ns();
+    if (named)
+        text_copy(site->job, named, sizeof site->job);
+    else if (getrandom(&nonce, sizeof nonce, 0) >= 0)
+        snprintf(site->job, sizeof site->job, "run-%d-%08" PRIx32, getpid(), (uint32_t)nonce);
+    else
+        return ERROR_SYSTEM(errno, "cannot name the job");
+    return 0;
+}
+
+/* For programs that meet through PyTorch's store. Falls back on PyTorch's own default. */
+static uint32_t find_free_port(void) {
+    CLEANUP_CLOSE int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t bytes = sizeof address;
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, bytes) < 0 ||
+        getsockname(fd, (struct sockaddr *)&address, &bytes) < 0)
+        return 29500;
+    return ntohs(address.sin_port);
+}
+
+static void describe_job(const struct site *site, uint32_t ranks, uint32_t max_restarts) {
+    static const char *const sizes[] = {"GRADBUS_WORLD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
+                                        "ROLE_WORLD_SIZE"};
+    for (size_t index = 0; index < ARRAY_LENGTH(sizes); index++)
+        set_number(sizes[index], ranks);
+    setenv("GRADBUS_JOB", site->job, 1);
+    setenv("TORCHELASTIC_RUN_ID", site->job, 1);
+    set_number("TORCHELASTIC_MAX_RESTARTS", max_restarts);
+    setenv("TORCHELASTIC_USE_AGENT_STORE", "False", 1);
+    setenv("ROLE_NAME", "default", 1);
+    set_number("GROUP_RANK", 0);
+    set_number("GROUP_WORLD_SIZE", 1);
+    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    set_number("MASTER_PORT", find_free_port());
+    setenv("PYTHONUNBUFFERED", "1", 0);
+    if (ranks > 1)
+        setenv("OMP_NUM_THREADS", "1", 0);
+}
+
+void site_name_rank(uint32_t rank, uint32_t restarts) {
+    static const char *const names[] = {"GRADBUS_RANK", "RANK", "LOCAL_RANK", "ROLE_RANK"};
+    for (size_t index = 0; index < ARRAY_LENGTH(names); index++)
+        set_number(names[index], rank);
+    set_number("TORCHELASTIC_RESTART_COUNT", restarts);
+}
+
+static int start_daemon(struct site *site) {
+    /* The address is the embedded daemon's, so that a process with the same job finds it too. */
+    char address[ADDRESS_BYTES];
+    endpoint_of_job(address, site->job);
+    CLEANUP_CLOSE int listener = endpoint_listen(address);
+    if (listener == -EADDRINUSE) {
+        unsetenv("GRADBUS_SOCKET");
+        setenv("GRADBUS_EMBEDDED", "1", 1);
+        return 0;
+    }
+    if (listener < 0)
+        return ERROR_SYSTEM(-listener, "cannot listen on %s", address);
+    setenv("GRADBUS_SOCKET", address, 1);
+    return launch_daemon(listener, false, &site->daemon);
+}
+
+static int find_daemon(struct site *site) {
+    const char *named = variable("GRADBUS_SOCKET");
+    if (named) {
+        CLEANUP_CLOSE int fd = endpoint_connect(named, CONNECT_NS);
+        return fd < 0 ? ERROR_SYSTEM(-fd, "no daemon answers at %s (GRADBUS_SOCKET)", named) : 0;
+    }
+    int is_embedded = 0;
+    const char *text = variable("GRADBUS_EMBEDDED");
+    int status = text ? parse_switch("GRADBUS_EMBEDDED", text, &is_embedded) : 0;
+    if (status < 0)
+        return status;
+    char address[ADDRESS_BYTES];
+    CLEANUP_CLOSE int fd = is_embedded ? -1 : endpoint_connect_service(address, CONNECT_NS);
+    if (fd < 0)
+        return start_daemon(site);
+    setenv("GRADBUS_SOCKET", address, 1);
+    return 0;
+}
+
+int site_open(struct site *site, uint32_t ranks, uint32_t max_restarts) {
+    *site = (struct site){0};
+    int status = name_job(site);
+    if (status == 0)
+        status = find_daemon(site);
+    if (status == 0)
+        describe_job(site, ranks, max_restarts);
+    return status;
+}
+
+void site_close(struct site *site) {
+    if (!site->daemon)
+        return;
+    kill(site->daemon, LAUNCH_RELEASE_SIGNAL);
+    kill(site->daemon, SIGCONT);
+    uint64_t deadline_ns = clock_now_ns() + DAEMON_EXIT_NS;
+    while (waitpid(site->daemon, NULL, WNOHANG) == 0 && clock_now_ns() < deadline_ns)
+        usleep(500);
+}

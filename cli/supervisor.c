@@ -1,0 +1,301 @@
+#include "cli/supervisor.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include "base/cleanup.h"
+#include "base/text.h"
+#include "cli/relay.h"
+#include "cli/site.h"
+
+#define NEVER UINT64_MAX
+/* A killed rank's peers can fail and exit before the kernel has finished with the rank itself. So
+ * the verdict waits this long, and a rank that a signal killed in that time takes the blame. */
+#define VERDICT_NS (100 * NS_PER_MS)
+#define TERM_TO_KILL_NS (5 * NS_PER_S)
+/* Longer, since a job that is told to stop may want to write a checkpoint. */
+#define SIGNAL_TO_KILL_NS (30 * NS_PER_S)
+
+enum { STREAMS = 2, EXIT_CANNOT_RUN = 127 };
+
+struct rank {
+    pid_t pid; /* 0 while it is not running */
+    uint32_t restarts;
+    struct relay output[STREAMS];
+};
+
+struct supervisor {
+    const struct launch *launch;
+    struct site site;
+    struct rank *ranks;
+    struct pollfd *watches; /* each rank's streams, then the signals */
+    uint32_t running, failures;
+    int signals;
+    sigset_t first_mask;
+    struct rlimit first_descriptor_limit;
+
+    struct text first_failure;
+    bool was_first_killed;
+    bool is_stopping;
+    uint64_t verdict_ns, terminate_ns, kill_ns;
+};
+
+static void signal_all(const struct supervisor *supervisor, int number) {
+    for (uint32_t rank = 0; rank < supervisor->launch->ranks; rank++) {
+        pid_t pid = supervisor->ranks[rank].pid;
+        /* A rank that has only just been forked has no process group yet. */
+        if (pid && kill(-pid, number) < 0)
+            kill(pid, number);
+    }
+}
+
+static void stop_all(struct supervisor *supervisor, int number, uint64_t kill_after_ns) {
+    signal_all(supervisor, number);
+    signal_all(supervisor, SIGCONT);
+    supervisor->is_stopping = true;
+    supervisor->terminate_ns = NEVER;
+    supervisor->kill_ns = clock_now_ns() + kill_after_ns;
+}
+
+static _Noreturn void become_rank(const struct supervisor *supervisor, uint32_t rank, pid_t parent,
+                                  const int outputs[static STREAMS]) {
+    /* In a session of its own, it gets each signal once, from here, and so do its children. */
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != parent)
+        _exit(EXIT_FAILURE);
+    if (rank != 0)
+        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(outputs[0], STDOUT_FILENO);
+    dup2(outputs[1], STDERR_FILENO);
+    signal(SIGPIPE, SIG_DFL);
+    sigprocmask(SIG_SETMASK, &supervisor->first_mask, NULL);
+    site_name_rank(rank, supervisor->ranks[rank].restarts);
+    setrlimit(RLIMIT_NOFILE, &supervisor->first_descriptor_limit);
+    char **command = supervisor->launch->command;
+    execvp(*command, command);
+    dprintf(STDERR_FILENO, "%s: cannot run %s: %s\n", supervisor->launch->name, *command,
+            strerror(errno));
+    _exit(EXIT_CANNOT_RUN);
+}
+
+static int start_rank(struct supervisor *supervisor, uint32_t index) {
+    struct rank *rank = &supervisor->ranks[index];
+    char tag[sizeof rank->output->tag] = "";
+    if (supervisor->launch->tags_output)
+        snprintf(tag, sizeof tag, "[%u] ", index);
+    CLEANUP_CLOSE int out = relay_open(&rank->output[0], STDOUT_FILENO, tag);
+    CLEANUP_CLOSE int err = out < 0 ? -1 : relay_open(&rank->output[1], STDERR_FILENO, tag);
+    pid_t parent = getpid();
+    pid_t pid = err < 0 ? -1 : fork();
+    if (pid < 0)
+        return ERROR_SYSTEM(errno, "cannot start rank %u", index);
+    if (pid == 0)
+        become_rank(supervisor, index, parent, (int[]){out, err});
+    rank->pid = pid;
+    supervisor->running++;
+    return 0;
+}
+
+static void give_up(struct supervisor *supervisor) {
+    fprintf(stderr, "%s: %s\n", supervisor->launch->name, error_text());
+    supervisor->failures++;
+    stop_all(supervisor, SIGTERM, TERM_TO_KILL_NS);
+}
+
+static void describe_end(int status, struct text *text) {
+    if (WIFEXITED(status)) {
+        text_append(text, "exited with status %d", WEXITSTATUS(status));
+        return;
+    }
+    const char *name = sigabbrev_np(WTERMSIG(status));
+    text_append(text, "was killed by signal %d (SIG%s)%s", WTERMSIG(status), name ? name : "RT",
+                WCOREDUMP(status) ? " and dumped core" : "");
+}
+
+static void record_failure(struct supervisor *supervisor, uint32_t rank, pid_t pid, int status) {
+    bool is_first = supervisor->failures++ == 0;
+    if (is_first) {
+        const struct launch *launch = supervisor->launch;
+        supervisor->verdict_ns = clock_now_ns() + VERDICT_NS;
+        if (!launch->keeps_going && !supervisor->is_stopping)
+            supervisor->terminate_ns = clock_now_ns() + MAX(launch->grace_ns, VERDICT_NS);
+    }
+    /* An abort is how many programs answer an error. */
+    bool was_killed = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT;
+    if (is_first ||
+        (supervisor->verdict_ns != NEVER && was_killed && !supervisor->was_first_killed)) {
+        supervisor->was_first_killed = was_killed;
+        supervisor->first_failure = (struct text){0};
+        text_append(&supervisor->first_failure, "rank %u (pid %d) failed first: it ", rank, pid);
+        describe_end(status, &supervisor->first_failure);
+    }
+}
+
+static void on_rank_end(struct supervisor *supervisor, uint32_t index, int status) {
+    struct rank *rank = &supervisor->ranks[index];
+    pid_t pid = rank->pid;
+    rank->pid = 0;
+    supervisor->running--;
+    for (size_t stream = 0; stream < STREAMS; stream++)
+        relay_close(&rank->output[stream]);
+    if (status == 0)
+        return;
+    if (supervisor->is_stopping || supervisor->failures ||
+        rank->restarts == supervisor->launch->max_restarts) {
+        record_failure(supervisor, index, pid, status);
+        return;
+    }
+    struct text text = {0};
+    describe_end(status, &text);
+    fprintf(stderr, "%s: rank %u (pid %d) %s; starting it again (%u of %u)\n",
+            supervisor->launch->name, index, pid, text.chars, ++rank->restarts,
+            supervisor->launch->max_restarts);
+    if (start_rank(supervisor, index) < 0)
+        give_up(supervisor);
+}
+
+static void on_child_end(struct supervisor *supervisor, pid_t pid, int status) {
+    for (uint32_t rank = 0; rank < supervisor->launch->ranks; rank++)
+        if (supervisor->ranks[rank].pid == pid)
+            on_rank_end(supervisor, rank, status);
+    if (pid != supervisor->site.daemon)
+        return;
+    struct text text = {0};
+    describe_end(status, &text);
+    fprintf(stderr, "%s: the daemon (pid %d) %s\n", supervisor->launch->name, pid, text.chars);
+    supervisor->site.daemon = 0;
+    /* Restarted ranks then start one between them. */
+    unsetenv("GRADBUS_SOCKET");
+    setenv("GRADBUS_EMBEDDED", "1", 1);
+}
+
+/* Signals merge, but the one that is left names the child that ended first. */
+static void reap(struct supervisor *supervisor, pid_t first) {
+    int status;
+    if (first > 0 && waitpid(first, &status, WNOHANG) == first)
+        on_child_end(supervisor, first, status);
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
+        on_child_end(supervisor, pid, status);
+}
+
+static void on_signal(struct supervisor *supervisor) {
+    struct signalfd_siginfo info;
+    if (read(supervisor->signals, &info, sizeof info) != sizeof info)
+        return;
+    int number = (int)info.ssi_signo;
+    if (number == SIGCHLD) {
+        reap(supervisor, (pid_t)info.ssi_pid);
+    } else if (number == SIGTSTP) {
+        signal_all(supervisor, SIGSTOP);
+        raise(SIGSTOP);
+    } else if (number == SIGUSR1 || number == SIGUSR2 || number == SIGCONT) {
+        signal_all(supervisor, number);
+    } else {
+        bool insists = supervisor->is_stopping && number == SIGINT;
+        stop_all(supervisor, insists ? SIGKILL : number, SIGNAL_TO_KILL_NS);
+    }
+}
+
+static void give_verdict(struct supervisor *supervisor) {
+    fprintf(stderr, "%s: %s\n", supervisor->launch->name, supervisor->first_failure.chars);
+    supervisor->verdict_ns = NEVER;
+}
+
+static void on_time(struct supervisor *supervisor) {
+    uint64_t now_ns = clock_now_ns();
+    if (now_ns >= supervisor->verdict_ns)
+        give_verdict(supervisor);
+    if (now_ns >= supervisor->terminate_ns && supervisor->running) {
+        fprintf(stderr, "%s: stopping the %u still running (--keep-going would let them run)\n",
+                supervisor->launch->name, supervisor->running);
+        stop_all(supervisor, SIGTERM, TERM_TO_KILL_NS);
+    }
+    if (now_ns >= supervisor->kill_ns) {
+        signal_all(supervisor, SIGKILL);
+        supervisor->kill_ns = NEVER;
+    }
+}
+
+static void wait_once(struct supervisor *supervisor) {
+    size_t streams = (size_t)supervisor->launch->ranks * STREAMS;
+    struct pollfd *watches = supervisor->watches;
+    for (size_t at = 0; at < streams; at++)
+        watches[at] =
+            (struct pollfd){supervisor->ranks[at / STREAMS].output[at % STREAMS].from, POLLIN, 0};
+    watches[streams] = (struct pollfd){supervisor->signals, POLLIN, 0};
+    uint64_t deadline_ns = MIN(supervisor->verdict_ns, supervisor->terminate_ns);
+    poll(watches, streams + 1, clock_ms_until(MIN(deadline_ns, supervisor->kill_ns)));
+    for (size_t at = 0; at < streams; at++)
+        if (watches[at].revents)
+            relay_pump(&supervisor->ranks[at / STREAMS].output[at % STREAMS]);
+    if (watches[streams].revents)
+        on_signal(supervisor);
+    on_time(supervisor);
+}
+
+static int take_signals(struct supervisor *supervisor) {
+    static const int numbers[] = {SIGINT,  SIGTERM, SIGHUP,  SIGQUIT, SIGUSR1,
+                                  SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD};
+    sigset_t signals;
+    sigemptyset(&signals);
+    signal(SIGCHLD, SIG_DFL);
+    signal(SIGPIPE, SIG_IGN);
+    for (size_t index = 0; index < ARRAY_LENGTH(numbers); index++) {
+        /* Under nohup a hang-up stays ignored. */
+        struct sigaction action;
+        sigaction(numbers[index], NULL, &action);
+        if (numbers[index] != SIGHUP || action.sa_handler != SIG_IGN)
+            sigaddset(&signals, numbers[index]);
+    }
+    sigprocmask(SIG_BLOCK, &signals, &supervisor->first_mask);
+    supervisor->signals = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
+    return supervisor->signals < 0 ? ERROR_SYSTEM(errno, "cannot create a signalfd") : 0;
+}
+
+static int start_all(struct supervisor *supervisor) {
+    const struct launch *launch = supervisor->launch;
+    struct rlimit *limit = &supervisor->first_descriptor_limit;
+    getrlimit(RLIMIT_NOFILE, limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit->rlim_max, limit->rlim_max});
+    for (uint32_t rank = 0; rank < launch->ranks; rank++)
+        supervisor->ranks[rank].output[0].from = supervisor->ranks[rank].output[1].from = -1;
+    int status = take_signals(supervisor);
+    if (status == 0)
+        status = site_open(&supervisor->site, launch->ranks, launch->max_restarts);
+    for (uint32_t rank = 0; status == 0 && rank < launch->ranks; rank++)
+        status = start_rank(supervisor, rank);
+    return status;
+}
+
+int supervisor_run(const struct launch *launch) {
+    CLEANUP_FREE struct rank *ranks = calloc(launch->ranks, sizeof *ranks);
+    CLEANUP_FREE struct pollfd *watches =
+        calloc((size_t)launch->ranks * STREAMS + 1, sizeof *watches);
+    if (!ranks || !watches) {
+        perror(launch->name);
+        return EXIT_FAILURE;
+    }
+    struct supervisor supervisor = {
+        .launch = launch,
+        .ranks = ranks,
+        .watches = watches,
+        .verdict_ns = NEVER,
+        .terminate_ns = NEVER,
+        .kill_ns = NEVER,
+    };
+    if (start_all(&supervisor) < 0)
+        give_up(&supervisor);
+    while (supervisor.running)
+        wait_once(&supervisor);
+    if (supervisor.verdict_ns != NEVER)
+        give_verdict(&supervisor);
+    site_close(&supervisor.site);
+    return supervisor.failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,19 @@
+/* Starts a job's ranks and sees them to their end. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/clock.h"
+
+#define DEFAULT_GRACE_NS (5 * NS_PER_S)
+
+struct launch {
+    const char *name; /* starts each of the supervisor's own messages */
+    char **command;
+    uint32_t ranks, max_restarts;
+    uint64_t grace_ns;
+    bool keeps_going, tags_output;
+};
+
+/* Returns the exit status. */
+int supervisor_run(const struct launch *launch);

@@ -1,0 +1,14 @@
+include(CMakePackageConfigHelpers)
+set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/gradbus)
+
+install(TARGETS gradbus EXPORT gradbus)
+install(TARGETS gradbusd gradbus_cli)
+install(FILES include/gradbus.h TYPE INCLUDE)
+install(EXPORT gradbus NAMESPACE gradbus:: FILE gradbusConfig.cmake DESTINATION ${package_directory})
+write_basic_package_version_file(gradbusConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/gradbusConfigVersion.cmake DESTINATION ${package_directory})
+
+# Paths start from the file's own place, so that the tree works from any prefix.
+file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/gradbus.pc.in gradbus.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/gradbus.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -9,9 +9,9 @@
 enum { ERROR_TEXT_BYTES = 512 };
 
 /* The arguments may include error_text() itself, to put context in front of it. */
-void error_format(const char *format, ...) PRINTF_LIKE(1, 2);
+COLD void error_format(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Appends strerror(number). */
-void error_format_system(int number, const char *format, ...) PRINTF_LIKE(2, 3);
+COLD void error_format_system(int number, const char *format, ...) PRINTF_LIKE(2, 3);
 const char *error_text(void);
 const char *error_status_name(int status);
 

@@ -7,8 +7,13 @@
 #define ARRAY_LENGTH(array) (sizeof(array) / sizeof *(array))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #define PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
+#define FLATTEN __attribute__((flatten))
+#define NOINLINE __attribute__((noinline))
+#define COLD __attribute__((cold, noinline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+enum { CACHE_LINE_BYTES = 64 };
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)

@@ -4,7 +4,8 @@
 
 #include "base/error.h"
 
-int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
+NOINLINE int thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
+                          void *argument) {
     sigset_t all;
     sigset_t before;
     sigfillset(&all);

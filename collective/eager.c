@@ -16,6 +16,13 @@ void eager_offer(const struct channel_map *map, uint32_t rank, uint64_t sequence
         cpu_copy(input_of(map, rank, sequence, bytes), send, bytes);
 }
 
+void eager_prepare_next(const struct channel_map *map, uint32_t rank, uint64_t sequence,
+                        const struct descriptor *call) {
+    uint64_t bytes = shape_bytes(call, SEND, map->roster->size);
+    if (bytes > INLINE_BYTES && shape_uses(call, SEND, rank))
+        cpu_prefetch_to_write(input_of(map, rank, sequence + 1, bytes), bytes);
+}
+
 void eager_finish(struct operation *operation, const char *send, char *recv) {
     uint32_t self = operation->worker;
     const struct descriptor *call = &operation->descriptors[self];
@@ -31,6 +38,8 @@ void eager_finish(struct operation *operation, const char *send, char *recv) {
         const char *input =
             rank == self ? send : input_of(operation->map, rank, operation->sequence, input_bytes);
         operation->sources[rank - first] = input + offset;
+        if (rank != self && input_bytes > CACHE_LINE_BYTES)
+            cpu_prefetch(input + offset, block_bytes);
     }
     if (shape->reduces) {
         cpu_run(&(struct task){

@@ -9,15 +9,20 @@
 
 #include "collective/operation.h"
 
+enum { EAGER_TOTAL_BYTES = 16 << 10 };
+
 /* Every rank reads every input, so the limit falls as the group grows. */
 static inline bool eager_fits(const struct descriptor *call, uint32_t ranks) {
     uint64_t bytes = shape_bytes(call, SEND, ranks);
-    return bytes <= INLINE_BYTES ||
-           bytes * ranks <= UINT64_C(2) * EAGER_BYTES / (ranks > 1 ? 1 : 2);
+    return bytes <= INLINE_BYTES || (bytes <= EAGER_BYTES && bytes * ranks <= EAGER_TOTAL_BYTES);
 }
 
 /* Call before publishing the descriptor. */
 void eager_offer(const struct channel_map *map, uint32_t rank, uint64_t sequence,
                  const struct descriptor *call, const char *send);
+/* Call after publishing. It uses the wait to take the other area back from the ranks that read it,
+ * since the next operation is likely to be of the same size. */
+void eager_prepare_next(const struct channel_map *map, uint32_t rank, uint64_t sequence,
+                        const struct descriptor *call);
 /* Computes the worker's result, once the descriptors agree. */
 void eager_finish(struct operation *operation, const char *send, char *recv);

@@ -106,8 +106,8 @@ void match_explain(const struct descriptor *descriptors, const struct roster *ro
     }
 }
 
-void match_name_operation(const struct channel_map *map, uint64_t sequence, uint32_t kind,
-                          struct text *text) {
+NOINLINE void match_name_operation(const struct channel_map *map, uint64_t sequence, uint32_t kind,
+                                   struct text *text) {
     text_append(text, "%s #%" PRIu64 " on ", kind_name(kind), sequence - FIRST_SEQUENCE + 1);
     if (map->index)
         text_append(text, "channel %u of ", map->index);

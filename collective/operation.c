@@ -50,7 +50,8 @@ static int bind_side(struct operation *operation, enum side side, operation_reso
     return 0;
 }
 
-int operation_bind(struct operation *operation, operation_resolver *resolve, void *context) {
+NOINLINE int operation_bind(struct operation *operation, operation_resolver *resolve,
+                            void *context) {
     enum refusal refusal = shape_check(operation->descriptors, operation->ranks);
     if (refusal)
         return ERROR(GRADBUS_EPROTOCOL, "the rings hold %s", refusal_text(refusal));

@@ -42,9 +42,12 @@ static inline struct ring_entry *operation_entry(const struct operation *operati
     return ring_entry(operation->map, rank, operation->sequence);
 }
 
-/* Copies the descriptors that have arrived. True once all have. */
+/* Copies the descriptors that have arrived. True once all have. A rank fills in its own from
+ * private memory, since by now its entry's cache line has moved to another core. */
 static inline bool operation_gather(struct operation *operation) {
     for (; operation->arrived < operation->ranks; operation->arrived++) {
+        if (operation->arrived == operation->worker)
+            continue;
         const struct ring_entry *entry = operation_entry(operation, operation->arrived);
         if (!ring_entry_holds(entry, operation->sequence))
             return false;

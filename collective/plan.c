@@ -1,7 +1,5 @@
 #include "collective/plan.h"
 
-enum { LINE_BYTES = 64 };
-
 /* A smaller cell is not worth a claim of its own. */
 #define MIN_CELL_BYTES (2 * KIB)
 /* What one task reads and writes. It bounds how long a failure, or another job, waits for it. */
@@ -10,7 +8,7 @@ enum { LINE_BYTES = 64 };
 
 static uint64_t piece_limit(uint32_t ranks, bool staged) {
     uint64_t bytes = staged ? STAGING_SLOT_BYTES / ranks : MAX(TASK_BYTES / ranks, MIN_PIECE_BYTES);
-    return bytes / LINE_BYTES * LINE_BYTES;
+    return bytes / CACHE_LINE_BYTES * CACHE_LINE_BYTES;
 }
 
 void plan_init(struct plan *plan, const struct descriptor *call, uint32_t ranks, bool staged) {
@@ -20,12 +18,12 @@ void plan_init(struct plan *plan, const struct descriptor *call, uint32_t ranks,
     plan->block_bytes = plan->cell_bytes = call->count * dtype_size(call->dtype);
     plan->lanes = ranks;
     if (plan->shape->layout[SEND] == LAYOUT_SLICED) {
-        uint64_t share = round_up(divide_up(plan->block_bytes, ranks), LINE_BYTES);
+        uint64_t share = round_up(divide_up(plan->block_bytes, ranks), CACHE_LINE_BYTES);
         plan->cell_bytes = MAX(share, MIN_CELL_BYTES);
         plan->lanes = (uint32_t)divide_up(plan->block_bytes, plan->cell_bytes);
     }
     uint64_t limit = piece_limit(ranks, staged);
-    plan->piece_bytes = MIN(limit, round_up(plan->cell_bytes, LINE_BYTES));
+    plan->piece_bytes = MIN(limit, round_up(plan->cell_bytes, CACHE_LINE_BYTES));
     plan->rounds = divide_up(plan->cell_bytes, plan->piece_bytes);
 }
 

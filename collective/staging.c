@@ -38,18 +38,23 @@ static void copy_round(const struct operation *operation, enum side side, uint64
     }
 }
 
-void staging_prefill(struct staging *staging, struct operation *operation, uint64_t rounds) {
+static void fill_round(struct staging *staging, const struct operation *operation) {
+    copy_round(operation, SEND, staging->filled++);
+    atomic_store_explicit(&operation_entry(operation, operation->worker)->staged_rounds,
+                          staging->filled, memory_order_release);
+}
+
+NOINLINE void staging_prefill(struct staging *staging, struct operation *operation,
+                              uint64_t rounds) {
     plan_init(&operation->plan, &operation->descriptors[operation->worker], operation->ranks, true);
     while (staging->filled < MIN(rounds, operation->plan.rounds))
-        copy_round(operation, SEND, staging->filled++);
+        fill_round(staging, operation);
 }
 
 bool staging_fill(struct staging *staging, struct operation *operation) {
     if (staging->filled == MIN(operation->plan.rounds, staging->drained + STAGING_SLOTS))
         return false;
-    copy_round(operation, SEND, staging->filled++);
-    atomic_store_explicit(&operation_entry(operation, operation->worker)->staged_rounds,
-                          staging->filled, memory_order_release);
+    fill_round(staging, operation);
     /* Only the last rank to stage a round has news for anyone who sleeps. */
     if (bell_has_listeners(operation->map, operation->sequence) &&
         operation_has_staged(operation, staging->filled))

@@ -100,7 +100,7 @@ static struct buffer *find(const struct buffers *buffers, const void *address) {
     return range ? CONTAINER_OF(range, struct buffer, range) : NULL;
 }
 
-static void forget_suspects(struct buffer *buffer) {
+NOINLINE static void forget_suspects(struct buffer *buffer) {
     while (buffer->suspects) {
         struct suspect *suspect = buffer->suspects;
         buffer->suspects = suspect->next;
@@ -109,7 +109,7 @@ static void forget_suspects(struct buffer *buffer) {
     }
 }
 
-static int end_quarantine(struct buffer *buffer) {
+NOINLINE static int end_quarantine(struct buffer *buffer) {
     bool is_threatened = buffer->is_beyond_reclaim;
     for (const struct suspect *suspect = buffer->suspects; suspect; suspect = suspect->next)
         is_threatened |= group_has_late_workers(suspect->group);
@@ -160,7 +160,7 @@ int buffers_hold(struct buffers *buffers, const void *address, uint64_t bytes, s
     return status;
 }
 
-static void give_back(struct buffers *buffers, uint64_t place, bool is_quarantined) {
+NOINLINE static void give_back(struct buffers *buffers, uint64_t place, bool is_quarantined) {
     ERROR_KEEP();
     struct wire_request request = {.type = WIRE_FREE};
     request.free.place = place;

@@ -7,7 +7,7 @@
 #include "collective/stall.h"
 #include "shm/bell.h"
 
-int channel_new(gradbus_group *group, uint32_t index, struct channel **created) {
+COLD int channel_new(gradbus_group *group, uint32_t index, struct channel **created) {
     struct wire_request request = {.type = WIRE_CHANNEL, .member = group->member, .text = ""};
     request.channel = index;
     struct wire_reply reply;
@@ -85,9 +85,8 @@ static void lend_own_buffers(struct channel *channel, const struct collective *c
         channel->operation.buffers[side][channel->group->rank] = collective->addresses[side];
 }
 
-/* The input of a blocking call with nothing before it is final, and can set out at once. Returns
- * the rounds that it has staged. */
-static uint64_t send_input_ahead(struct channel *channel, struct collective *collective) {
+/* The input of a blocking call with nothing before it is final, and can set out at once. */
+static void send_input_ahead(struct channel *channel, struct collective *collective) {
     struct descriptor *descriptor = &collective->descriptor;
     struct operation *operation = &channel->operation;
     if (channel->group->client->assists && eager_fits(descriptor, operation->ranks)) {
@@ -100,14 +99,17 @@ static uint64_t send_input_ahead(struct channel *channel, struct collective *col
         lend_own_buffers(channel, collective);
         staging_prefill(&channel->staging, operation, channel->patience.spins ? 1 : STAGING_SLOTS);
     }
-    return channel->staging.filled;
 }
 
 static void publish(struct channel *channel, struct collective *collective) {
     const struct channel_map *map = &channel->map;
     struct descriptor *descriptor = &collective->descriptor;
     uint64_t sequence = channel->next_sequence++;
-    uint64_t staged_rounds = 0;
+    struct ring_entry *entry = ring_entry(map, channel->group->rank, sequence);
+    /* The stamp releases these. They come first so that the stores to the stamp's line are back to
+     * back, and a polling rank cannot take the line away between them. */
+    atomic_store_explicit(&entry->lane, lane_make(sequence, 0), memory_order_relaxed);
+    atomic_store_explicit(&entry->staged_rounds, 0, memory_order_relaxed);
     if (has_work(descriptor)) {
         bool assists = channel->group->client->assists;
         bool is_blocking = collective->mode == COLLECTIVE_BLOCKING;
@@ -117,18 +119,16 @@ static void publish(struct channel *channel, struct collective *collective) {
         if (!assists || !(is_blocking || is_staged))
             bell_delegate(map, sequence);
         if (is_blocking && collective == channel_oldest(channel))
-            staged_rounds = send_input_ahead(channel, collective);
+            send_input_ahead(channel, collective);
     }
-    struct ring_entry *entry = ring_entry(map, channel->group->rank, sequence);
-    /* The stamp releases these. */
-    atomic_store_explicit(&entry->lane, lane_make(sequence, 0), memory_order_relaxed);
-    atomic_store_explicit(&entry->staged_rounds, staged_rounds, memory_order_relaxed);
     ring_entry_publish(entry, sequence, descriptor);
     atomic_store_explicit(&entry->submitted_ticks, clock_ticks(), memory_order_relaxed);
     group_watch_daemon(channel->group);
     /* Only the last rank to arrive has news for anyone who sleeps. */
     if (bell_has_listeners(map, sequence) && have_all_published(channel, sequence))
         bell_ring(map, sequence);
+    if (descriptor->flags & DESCRIPTOR_EAGER)
+        eager_prepare_next(map, channel->group->rank, sequence, descriptor);
 }
 
 static bool publish_waiting(struct channel *channel) {
@@ -141,6 +141,10 @@ static bool publish_waiting(struct channel *channel) {
         has_published = true;
     }
     return has_published;
+}
+
+NOINLINE static bool channel_publish(struct channel *channel) {
+    return publish_waiting(channel);
 }
 
 void channel_enqueue(struct channel *channel, struct collective *collective) {
@@ -181,17 +185,19 @@ static void finish(struct channel *channel, int status, const char *cause) {
 /* Ends an operation that no worker will touch again. */
 static bool retire(struct channel *channel, int status, const char *cause) {
     const struct operation *operation = &channel->operation;
+    /* An operation with no tasks ends when its last rank arrives, and is spared the clock. */
     atomic_store_explicit(&operation_entry(operation, operation->worker)->finished_ticks,
-                          clock_ticks(), memory_order_relaxed);
+                          channel->is_bound ? clock_ticks() : 0, memory_order_relaxed);
     /* Releases this rank's reads of the entries, and comes before its buffers can be freed. */
     atomic_store_explicit(&channel->map.page->rings[operation->worker].retired,
                           operation->sequence + 1, memory_order_release);
     finish(channel, status, cause);
-    publish_waiting(channel);
+    if (channel_has_unpublished(channel))
+        channel_publish(channel);
     return true;
 }
 
-static bool retire_mismatch(struct channel *channel) {
+COLD static bool retire_mismatch(struct channel *channel) {
     struct text text = {0};
     match_explain(channel->operation.descriptors, channel->map.roster, &text);
     return retire(channel, GRADBUS_EMISMATCH, text.chars);
@@ -200,7 +206,6 @@ static bool retire_mismatch(struct channel *channel) {
 /* All the descriptors are there. */
 static bool begin(struct channel *channel, const struct collective *collective) {
     struct operation *operation = &channel->operation;
-    /* Ranks trust each other, but a scribble on the rings must not reach this process's memory. */
     operation->descriptors[operation->worker] = collective->descriptor;
     if (!match_agrees(operation->descriptors, operation->ranks))
         return retire_mismatch(channel);
@@ -218,15 +223,10 @@ static bool begin(struct channel *channel, const struct collective *collective) 
     return channel->is_bound;
 }
 
-bool channel_advance(struct channel *channel, bool works) {
-    bool has_moved = publish_waiting(channel);
-    const struct collective *collective = channel_oldest(channel);
+NOINLINE static bool carry_on(struct channel *channel, const struct collective *collective,
+                              bool works) {
     struct operation *operation = &channel->operation;
-    if (!collective || channel->unpublished == &collective->link)
-        return has_moved;
-    if (!channel->is_bound)
-        return (operation_gather(operation) && begin(channel, collective)) || has_moved;
-
+    bool has_moved = false;
     bool is_staged = collective->descriptor.flags & DESCRIPTOR_STAGED;
     if (works && is_staged)
         has_moved |= staging_fill(&channel->staging, operation);
@@ -238,6 +238,17 @@ bool channel_advance(struct channel *channel, bool works) {
                   : operation_has_done(operation, operation->plan.rounds))
         return retire(channel, 0, NULL);
     return has_moved;
+}
+
+bool channel_advance(struct channel *channel, bool works) {
+    bool has_moved = channel_has_unpublished(channel) && channel_publish(channel);
+    const struct collective *collective = channel_oldest(channel);
+    struct operation *operation = &channel->operation;
+    if (!collective || channel->unpublished == &collective->link)
+        return has_moved;
+    if (channel->is_bound)
+        return carry_on(channel, collective, works) || has_moved;
+    return (operation_gather(operation) && begin(channel, collective)) || has_moved;
 }
 
 void channel_fail_all(struct channel *channel, bool quarantines) {

@@ -90,6 +90,14 @@ static enum refusal describe(gradbus_group *group, const struct arguments *argum
         return refusal;
     bool sends = shape_uses(descriptor, SEND, group->rank);
     bool receives = shape_uses(descriptor, RECV, group->rank);
+    const enum layout *layout = shapes[descriptor->kind].layout;
+    /* The usual case needs one look-up and not two. */
+    if (sends && receives && arguments->send == arguments->recv && layout[SEND] == layout[RECV]) {
+        refusal = check_side(group, collective, RECV);
+        descriptor->send = descriptor->recv;
+        descriptor->flags |= collective->buffers[RECV] ? 0 : DESCRIPTOR_SEND_STAGED;
+        return refusal;
+    }
     if (sends)
         refusal = check_side(group, collective, SEND);
     if (receives && !refusal)
@@ -99,7 +107,7 @@ static enum refusal describe(gradbus_group *group, const struct arguments *argum
 
 /* A refused call still takes its place in the channel. That tells the other ranks, and keeps this
  * rank's next call from being paired with their current one. */
-static int refuse(struct channel *channel, enum kind kind, enum refusal refusal) {
+COLD static int refuse(struct channel *channel, enum kind kind, enum refusal refusal) {
     gradbus_group *group = channel->group;
     int status = refusal == REFUSAL_QUARANTINE ? GRADBUS_EQUARANTINED
                  : refusal == REFUSAL_STREAM   ? GRADBUS_EUNSUPPORTED
@@ -136,7 +144,7 @@ static int advance(gradbus_request *request, bool waits, bool *done) {
     return status;
 }
 
-static int start(struct collective *described, gradbus_request **request) {
+NOINLINE static int start(struct collective *described, gradbus_request **request) {
     gradbus_group *group = described->channel->group;
     struct collective *collective = malloc(sizeof *collective);
     if (!collective) {
@@ -167,8 +175,9 @@ static int find_channel(gradbus_group *group, enum kind kind, uint32_t index,
                  error_text());
 }
 
-static int call_collective(gradbus_group *group, const struct arguments *arguments,
-                           const gradbus_call *given) {
+/* Flattened, since a small collective takes little longer than the calls would. */
+FLATTEN static int call_collective(gradbus_group *group, const struct arguments *arguments,
+                                   const gradbus_call *given) {
     gradbus_call call = {0};
     int status = given ? options_read_call(given, &call) : 0;
     if (call.request)

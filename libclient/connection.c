@@ -35,7 +35,7 @@ static int report_loss(struct connection *connection) {
                  loss == LOSS_SILENT ? "has stopped answering" : "died or closed the connection");
 }
 
-static int lose(struct connection *connection, enum loss loss) {
+NOINLINE static int lose(struct connection *connection, enum loss loss) {
     enum loss none = LOSS_NONE;
     atomic_compare_exchange_strong_explicit(&connection->loss, &none, loss, memory_order_relaxed,
                                             memory_order_relaxed);
@@ -49,7 +49,7 @@ void connection_close(struct connection *connection) {
 }
 
 /* False once the deadline has passed with nothing to report. */
-static bool await(int fd, short events, uint64_t deadline_ns) {
+NOINLINE static bool await(int fd, short events, uint64_t deadline_ns) {
     struct pollfd watch = {.fd = fd, .events = events};
     int ready;
     do

@@ -87,7 +87,8 @@ int group_channel(gradbus_group *group, uint32_t index, struct channel **channel
     return 0;
 }
 
-void group_fail(gradbus_group *group, int status, const char *text, const struct rank_set *blamed) {
+NOINLINE void group_fail(gradbus_group *group, int status, const char *text,
+                         const struct rank_set *blamed) {
     pthread_mutex_lock(&group->failing_lock);
     bool is_first = roster_fail(&group->roster, group->rank, status, text, blamed);
     pthread_mutex_unlock(&group->failing_lock);
@@ -108,7 +109,7 @@ static void fail_in_own_name(gradbus_group *group, int status, const char *deed,
     group_fail(group, status, text.chars, NULL);
 }
 
-int group_fail_here(gradbus_group *group, int status) {
+NOINLINE int group_fail_here(gradbus_group *group, int status) {
     fail_in_own_name(group, status, "failed", error_text());
     return status;
 }
@@ -119,7 +120,7 @@ void group_watch_daemon(gradbus_group *group) {
         group_fail(group, status, error_text(), NULL);
 }
 
-int group_failure(const gradbus_group *group) {
+NOINLINE int group_failure(const gradbus_group *group) {
     struct failure failure;
     roster_read_failure(&group->roster, &failure);
     return ERROR(failure.status, "%s", failure.text);

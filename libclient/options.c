@@ -9,8 +9,8 @@
 enum { CONNECT_BYTES = 40, ALLOC_BYTES = 24, JOIN_BYTES = 40, CALL_BYTES = 40 };
 enum { PLAUSIBLE_BYTES = 4096 };
 
-static int copy(const char *type, const void *given, void *options, size_t own_bytes,
-                size_t first_bytes) {
+NOINLINE static int copy(const char *type, const void *given, void *options, size_t own_bytes,
+                         size_t first_bytes) {
     memset(options, 0, own_bytes);
     if (!given)
         return 0;

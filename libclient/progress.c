@@ -56,7 +56,7 @@ static bool outlast_late_workers(const struct channel *channel) {
     return true;
 }
 
-static bool settle_if_failed(struct channel *channel) {
+NOINLINE static bool settle_if_failed(struct channel *channel) {
     if (!roster_has_failed(channel->map.roster))
         return false;
     /* What any rank has seen succeed needs no more tasks, and succeeds here too. */
@@ -115,7 +115,7 @@ static bool must_go_on(const struct channel *channel, const struct collective *a
 }
 
 /* Returns whether there was something to do after all. */
-static bool sleep_once(struct channel *channel, const struct collective *awaited) {
+NOINLINE static bool sleep_once(struct channel *channel, const struct collective *awaited) {
     uint32_t armed = bell_arm(&channel->map);
     if (channel_advance(channel, true))
         return true;
@@ -130,7 +130,7 @@ static bool sleep_once(struct channel *channel, const struct collective *awaited
     return false;
 }
 
-static bool yield_once(struct channel *channel, struct backoff *backoff) {
+NOINLINE static bool yield_once(struct channel *channel, struct backoff *backoff) {
     unlock(channel);
     bool has_yielded = backoff_yield(backoff, &channel->patience);
     lock(channel);

@@ -11,7 +11,7 @@ static void wake_all(struct channel_page *page) {
     syscall(SYS_futex, &page->signal, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-void bell_ring(const struct channel_map *map, uint64_t sequence) {
+NOINLINE void bell_ring(const struct channel_map *map, uint64_t sequence) {
     struct channel_page *page = map->page;
     if (bell_engine_listens(map, sequence) &&
         atomic_exchange_explicit(&page->engine_asleep, 0, memory_order_relaxed))

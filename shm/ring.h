@@ -15,7 +15,7 @@ enum {
     MAX_CHANNELS = 32,
     RING_ENTRIES = 64,
     INLINE_BYTES = 336,
-    EAGER_BYTES = 32 << 10,
+    EAGER_BYTES = 4 << 10,
     STAGING_SLOTS = 4,
     STAGING_SLOT_BYTES = 128 << 10,
 };
@@ -57,7 +57,7 @@ struct ring_entry {
     /* Changed while the operation runs. */
     _Alignas(128) _Atomic uint64_t lane; /* see collective/lane.h */
     _Atomic uint64_t staged_rounds;
-    _Atomic uint64_t submitted_ticks, finished_ticks;
+    _Atomic uint64_t submitted_ticks, finished_ticks; /* the latter is 0 if it had no tasks */
 };
 
 struct ring {
@@ -75,7 +75,7 @@ struct channel_page {
 };
 
 _Static_assert(sizeof(struct descriptor) == 40 && sizeof(struct ring_entry) == 512 &&
-                   sizeof(struct ring) == 626688 && sizeof(struct channel_page) == 4096,
+                   sizeof(struct ring) == 569344 && sizeof(struct channel_page) == 4096,
                "a new layout needs a new WIRE_VERSION");
 
 /* A process's own view of a channel. */
@@ -113,6 +113,7 @@ static inline void ring_entry_publish(struct ring_entry *entry, uint64_t sequenc
                                       const struct descriptor *descriptor) {
     uint64_t words[DESCRIPTOR_WORDS];
     memcpy(words, descriptor, sizeof words);
+#pragma GCC unroll 8
     for (size_t word = 0; word < DESCRIPTOR_WORDS; word++)
         atomic_store_explicit(&entry->descriptor[word], words[word], memory_order_release);
     atomic_store_explicit(&entry->stamp, sequence, memory_order_release);
@@ -120,6 +121,7 @@ static inline void ring_entry_publish(struct ring_entry *entry, uint64_t sequenc
 
 /* Everything that is decided about an operation is decided from such a copy. */
 static inline void ring_entry_copy(const struct ring_entry *entry, struct descriptor *descriptor) {
+#pragma GCC unroll 8
     for (size_t word = 0; word < DESCRIPTOR_WORDS; word++) {
         uint64_t value = atomic_load_explicit(&entry->descriptor[word], memory_order_acquire);
         memcpy((char *)descriptor + word * sizeof value, &value, sizeof value);

@@ -1,14 +1,11 @@
 #include "kernels/cpu/copy.h"
 
-#include <stdint.h>
 #include <string.h>
-
-#include "base/macros.h"
 
 /* The sanitizers cannot see into assembly. */
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 
-enum { LINE_BYTES = 64, STRING_COPY_MIN_BYTES = 1024 };
+enum { STRING_COPY_MIN_BYTES = 1024 };
 
 /* `rep movsb` takes over whole lines without fetching their old contents, which ordinary stores
  * must do. The C library prefers vector stores at these sizes, since it expects a local cache. */

@@ -1,6 +1,23 @@
+/* Moves bytes between cores' caches. */
 #pragma once
 
-#include <stddef.h>
+#include "base/macros.h"
 
 /* memcpy, tuned for lines that are in another core's cache. The ranges do not overlap. */
 void cpu_copy(void *to, const void *from, size_t bytes);
+
+static inline void cpu_prefetch(const char *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += CACHE_LINE_BYTES)
+        __builtin_prefetch(start + at);
+}
+
+static inline void cpu_prefetch_to_write(const char *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += CACHE_LINE_BYTES) {
+#if defined(__x86_64__)
+        /* The builtin needs a flag to emit this, though a CPU that lacks it ignores it. */
+        __asm__("prefetchw %0" : : "m"(start[at]));
+#else
+        __builtin_prefetch(start + at, 1);
+#endif
+    }
+}

@@ -10,7 +10,8 @@
 #include "kernels/cpu/reducers.h"
 
 /* A block is still in the first-level cache when it is copied to the other destinations. */
-#define BLOCK_BYTES (16 * KIB)
+#define BLOCK_BYTES (8 * KIB)
+enum { SMALLEST_VECTOR_BYTES = 16 };
 
 static bool always(void) {
     return true;
@@ -75,7 +76,8 @@ static void fan_out(const struct task *task, const char *from, size_t offset, si
 
 static void reduce_block(const struct cpu_kernel *kernel, const struct task *task, size_t first,
                          size_t end) {
-    first = kernel->reducers[task->dtype](task, task->destinations[0], first, end);
+    if ((end - first) * dtype_size(task->dtype) >= SMALLEST_VECTOR_BYTES)
+        first = kernel->reducers[task->dtype](task, task->destinations[0], first, end);
     if (first < end)
         reducers_scalar[task->dtype](task, task->destinations[0], first, end);
 }

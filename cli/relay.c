@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <poll.h>
 #include <string.h>
 
@@ -13,8 +14,9 @@
 #define LONGEST_LINE_BYTES (4 * MIB)
 /* Enough to empty a pipe, without following for ever a process that the rank left behind. */
 enum { LAST_READS = 128 };
+enum { LAST_WAIT_MS = 1000 };
 
-int relay_open(struct relay *relay, int to, const char *tag) {
+int relay_open(struct relay *relay, struct outlet *to, const char *tag) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
         return -1;
@@ -24,16 +26,23 @@ int relay_open(struct relay *relay, int to, const char *tag) {
     return ends[1];
 }
 
-/* If nobody reads any more, the rank finds its pipe broken, as it would with no relay. */
+/* False if the output is to be dropped, because the job is stopping and nobody reads. */
+static bool await_room(struct outlet *outlet) {
+    struct pollfd watches[] = {{outlet->fd, POLLOUT, 0}, {outlet->stop_signals, POLLIN, 0}};
+    if (!outlet->is_stopping && poll(watches, 2, -1) > 0 && watches[0].revents)
+        return true;
+    outlet->is_stuck = poll(watches, 1, outlet->is_stuck ? 0 : LAST_WAIT_MS) == 0;
+    return !outlet->is_stuck;
+}
+
+/* If the reader has gone, the rank finds its pipe broken, as it would with no relay. */
 static void put(struct relay *relay, const char *bytes, size_t length) {
-    while (length) {
-        ssize_t written = write(relay->to, bytes, length);
+    while (length && await_room(relay->to)) {
+        ssize_t written = write(relay->to->fd, bytes, MIN(length, PIPE_BUF));
         if (written >= 0) {
             bytes += written;
             length -= (size_t)written;
-        } else if (errno == EAGAIN) {
-            poll(&(struct pollfd){.fd = relay->to, .events = POLLOUT}, 1, -1);
-        } else if (errno != EINTR) {
+        } else if (errno != EAGAIN && errno != EINTR) {
             fd_close(&relay->from);
             return;
         }

@@ -37,6 +37,7 @@ struct supervisor {
     struct pollfd *watches; /* each rank's streams, then the signals */
     uint32_t running, failures;
     int signals;
+    struct outlet outlets[STREAMS];
     sigset_t first_mask;
     struct rlimit first_descriptor_limit;
 
@@ -74,7 +75,10 @@ static _Noreturn void become_rank(const struct supervisor *supervisor, uint32_t 
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(outputs[0], STDOUT_FILENO);
     dup2(outputs[1], STDERR_FILENO);
+    /* A shell starts background commands with the last two ignored. */
     signal(SIGPIPE, SIG_DFL);
+    signal(SIGINT, SIG_DFL);
+    signal(SIGQUIT, SIG_DFL);
     sigprocmask(SIG_SETMASK, &supervisor->first_mask, NULL);
     site_name_rank(rank, supervisor->ranks[rank].restarts);
     setrlimit(RLIMIT_NOFILE, &supervisor->first_descriptor_limit);
@@ -90,8 +94,9 @@ static int start_rank(struct supervisor *supervisor, uint32_t index) {
     char tag[sizeof rank->output->tag] = "";
     if (supervisor->launch->tags_output)
         snprintf(tag, sizeof tag, "[%u] ", index);
-    CLEANUP_CLOSE int out = relay_open(&rank->output[0], STDOUT_FILENO, tag);
-    CLEANUP_CLOSE int err = out < 0 ? -1 : relay_open(&rank->output[1], STDERR_FILENO, tag);
+    CLEANUP_CLOSE int out = relay_open(&rank->output[0], &supervisor->outlets[0], tag);
+    CLEANUP_CLOSE int err =
+        out < 0 ? -1 : relay_open(&rank->output[1], &supervisor->outlets[1], tag);
     pid_t parent = getpid();
     pid_t pid = err < 0 ? -1 : fork();
     if (pid < 0)
@@ -198,6 +203,7 @@ static void on_signal(struct supervisor *supervisor) {
     } else if (number == SIGUSR1 || number == SIGUSR2 || number == SIGCONT) {
         signal_all(supervisor, number);
     } else {
+        supervisor->outlets[0].is_stopping = supervisor->outlets[1].is_stopping = true;
         bool insists = supervisor->is_stopping && number == SIGINT;
         stop_all(supervisor, insists ? SIGKILL : number, SIGNAL_TO_KILL_NS);
     }
@@ -241,19 +247,23 @@ static void wait_once(struct supervisor *supervisor) {
 }
 
 static int take_signals(struct supervisor *supervisor) {
-    static const int numbers[] = {SIGINT,  SIGTERM, SIGHUP,  SIGQUIT, SIGUSR1,
-                                  SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD};
-    sigset_t signals;
-    sigemptyset(&signals);
+    static const int stopping[] = {SIGINT, SIGTERM, SIGQUIT};
+    static const int others[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD};
     signal(SIGCHLD, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
-    for (size_t index = 0; index < ARRAY_LENGTH(numbers); index++) {
-        /* Under nohup a hang-up stays ignored. */
-        struct sigaction action;
-        sigaction(numbers[index], NULL, &action);
-        if (numbers[index] != SIGHUP || action.sa_handler != SIG_IGN)
-            sigaddset(&signals, numbers[index]);
-    }
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (size_t index = 0; index < ARRAY_LENGTH(stopping); index++)
+        sigaddset(&signals, stopping[index]);
+    /* Under nohup a hang-up stays ignored. */
+    struct sigaction hang_up;
+    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN)
+        sigaddset(&signals, SIGHUP);
+    int stop_signals = signalfd(-1, &signals, SFD_CLOEXEC);
+    supervisor->outlets[0] = (struct outlet){.fd = STDOUT_FILENO, .stop_signals = stop_signals};
+    supervisor->outlets[1] = (struct outlet){.fd = STDERR_FILENO, .stop_signals = stop_signals};
+    for (size_t index = 0; index < ARRAY_LENGTH(others); index++)
+        sigaddset(&signals, others[index]);
     sigprocmask(SIG_BLOCK, &signals, &supervisor->first_mask);
     supervisor->signals = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
     return supervisor->signals < 0 ? ERROR_SYSTEM(errno, "cannot create a signalfd") : 0;

@@ -115,14 +115,21 @@ static bool try_lane(struct operation *operation, uint32_t lane) {
                                                  lane_held_by(word, operation->worker),
                                                  memory_order_seq_cst, memory_order_relaxed))
         return false;
-    if (roster_has_failed(operation->map->roster) ||
-        !ring_entry_holds(entry, operation->sequence)) {
+    bool counts =
+        !roster_has_failed(operation->map->roster) && ring_entry_holds(entry, operation->sequence);
+    if (counts) {
+        tasks_run(operation, lane, round);
+        /* A rank that has seen the failure may have reused its input while the task was reading
+         * it. The fence keeps those reads before this look. */
+        atomic_thread_fence(memory_order_acquire);
+        counts = !roster_has_failed(operation->map->roster);
+    }
+    if (!counts) {
         uint64_t held = lane_held_by(word, operation->worker);
         atomic_compare_exchange_strong_explicit(&entry->lane, &held, word, memory_order_release,
                                                 memory_order_relaxed);
         return false;
     }
-    tasks_run(operation, lane, round);
     atomic_store_explicit(&entry->lane, lane_make(operation->sequence, round + 1),
                           memory_order_release);
     /* Only the last lane to finish a round has news for anyone who sleeps. */

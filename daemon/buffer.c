@@ -47,7 +47,10 @@ static void release(struct buffer *buffer) {
     heap_remove(&buffer->job->heap, buffer->arena, &buffer->range);
     charge_release(&buffer->charge);
     buffer->chore = (struct chore){.run = punch, .done.run = destroy};
-    pager_queue(&buffer->job->server->pager, &buffer->chore);
+    if (buffer->job->server->is_stopping)
+        destroy(&buffer->chore.done);
+    else
+        pager_queue(&buffer->job->server->pager, &buffer->chore);
 }
 
 /* Sets the pager's own policy, which new pages follow. A policy on each range would split the

@@ -5,6 +5,7 @@
 
 #include "collective/match.h"
 #include "daemon/server.h"
+#include "shm/bell.h"
 
 /* Below this, waking another engine costs more than it saves. */
 #define LARGE_BYTES (128 * KIB)
@@ -95,9 +96,7 @@ static void report_corruption(struct channel *channel, const struct operation *o
 static enum step begin(struct post *post) {
     struct channel *channel = post->channel;
     struct operation *operation = &post->operation;
-    uint64_t wanted_until =
-        atomic_load_explicit(&channel->map.page->delegated_until, memory_order_relaxed);
-    if (!sequence_before(operation->sequence, wanted_until) || !operation_gather(operation))
+    if (!bell_is_delegated(&channel->map, operation->sequence) || !operation_gather(operation))
         return STEP_IDLE;
     /* Ranks do not wait for an engine. If they have moved on, the copies may be torn. */
     if (sequence_before(operation->sequence, ring_retired(&channel->map, 0)) ||
@@ -117,7 +116,7 @@ static enum step begin(struct post *post) {
 
 enum step channel_step(struct post *post) {
     struct operation *operation = &post->operation;
-    if (roster_has_failed(post->channel->map.roster))
+    if (post->channel->group->has_failed || roster_has_failed(post->channel->map.roster))
         return STEP_IDLE;
     if (post->is_bound) {
         if (operation_work(operation))

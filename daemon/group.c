@@ -94,7 +94,9 @@ void member_depart(struct member *member, const char *fate) {
     struct text text = {0};
     text_append(&text, "rank %u (pid %d) %s", member->rank, member->client->pid, fate);
     /* Before the failure, so that nobody waits for the tasks that it held. */
-    atomic_store_explicit(&group->roster.page->seats[member->rank].gone, 1, memory_order_release);
+    if (!group->job->server->is_stopping)
+        atomic_store_explicit(&group->roster.page->seats[member->rank].gone, 1,
+                              memory_order_release);
     group_fail(group, GRADBUS_EPEER_LOST, text.chars, NULL);
     member->client->group_count--;
     member->client = NULL;
@@ -138,7 +140,7 @@ void group_warn(struct group *group, const char *text) {
 }
 
 bool group_has_late_workers(const struct group *group) {
-    if (!roster_has_failed(&group->roster))
+    if (!group->has_failed && !roster_has_failed(&group->roster))
         return false;
     for (uint32_t index = 0; index < MAX_CHANNELS; index++)
         if (group->channels[index] && stall_has_claimants(&group->channels[index]->map, true))

@@ -24,8 +24,9 @@ struct group {
     struct crowding crowding;
     struct channel *channels[MAX_CHANNELS];
 
-    bool was_joined; /* formed by name, and not from a parent */
-    bool has_failed, has_shrunk;
+    bool was_joined;         /* formed by name, and not from a parent */
+    _Atomic bool has_failed; /* unlike the roster's word, out of the clients' reach */
+    bool has_shrunk;
     uint64_t last_warning_ns;
     struct rendezvous *successor; /* the split or shrink that is under way */
     struct member members[];      /* by rank; `client` is NULL once it has gone */

@@ -35,6 +35,7 @@ struct rendezvous {
     /* For a join that has failed. */
     int status;
     uint64_t failure_id;
+    struct rank_set told;
     char text[ERROR_TEXT_BYTES];
     struct loop_timer expiry;
 
@@ -95,6 +96,11 @@ static void fail_and_forget(struct rendezvous *rendezvous, int status) {
     rendezvous_free(rendezvous);
 }
 
+static void mark_told(struct rendezvous *failed, struct client *client, uint32_t rank) {
+    rank_set_add(&failed->told, rank);
+    client->last_failed_join = failed->failure_id;
+}
+
 static void fail_and_remember(struct rendezvous *rendezvous, int status) {
     static uint64_t last_failure_id;
     rendezvous->status = status;
@@ -102,7 +108,7 @@ static void fail_and_remember(struct rendezvous *rendezvous, int status) {
     text_copy(rendezvous->text, error_text(), sizeof rendezvous->text);
     for (uint32_t rank = 0; rank < rendezvous->muster.size; rank++)
         if (rendezvous->applicants[rank])
-            rendezvous->applicants[rank]->client->last_failed_join = rendezvous->failure_id;
+            mark_told(rendezvous, rendezvous->applicants[rank]->client, rank);
     refuse_all(rendezvous, status);
     loop_timer_start(rendezvous->job->server->loop, &rendezvous->expiry, FAILURE_MEMORY_NS);
 }
@@ -123,6 +129,9 @@ static void form(struct rendezvous *rendezvous, const uint32_t *ranks, uint32_t 
             answer(rendezvous, ranks[rank], reply, NULL);
         return;
     }
+    /* There is one set of survivors, so that a rank which wakes later cannot start another. */
+    if (rendezvous->type == WIRE_SHRINK)
+        rendezvous->parent->has_shrunk = true;
     group->was_joined = rendezvous->type == WIRE_JOIN;
     /* The roster is complete before any rank gets to read it. */
     for (uint32_t rank = 0; rank < size; rank++)
@@ -156,9 +165,6 @@ static void conclude(struct rendezvous *rendezvous) {
             end++;
         form(rendezvous, order + first, end - first, color);
     }
-    /* There is one set of survivors, so that a rank which wakes later cannot start another. */
-    if (rendezvous->type == WIRE_SHRINK && count)
-        rendezvous->parent->has_shrunk = true;
     rendezvous_free(rendezvous);
 }
 
@@ -229,12 +235,6 @@ static int check_against_others(const struct rendezvous *rendezvous, const struc
     return 0;
 }
 
-/* Whether this is a rank's first word of a failed join. Otherwise it is trying again. */
-static bool missed_failure(struct rendezvous *failed, const struct client *client, uint32_t rank) {
-    return client->last_failed_join != failed->failure_id && rank < failed->muster.size &&
-           muster_arrive(&failed->muster, rank, 0, 0);
-}
-
 static int find_join(struct client *client, const struct wire_request *request,
                      struct rendezvous **found) {
     uint32_t rank = (uint32_t)request->meet.rank;
@@ -244,8 +244,10 @@ static int find_join(struct client *client, const struct wire_request *request,
                      request->meet.size);
     struct rendezvous *rendezvous = find_by_name(client->job, request->meet.name);
     if (rendezvous && rendezvous->status < 0) {
-        if (missed_failure(rendezvous, client, rank)) {
-            client->last_failed_join = rendezvous->failure_id;
+        /* A rank or client that has been told is trying again. */
+        if (client->last_failed_join != rendezvous->failure_id &&
+            !rank_set_has(&rendezvous->told, rank)) {
+            mark_told(rendezvous, client, rank);
             return ERROR(rendezvous->status, "%s", rendezvous->text);
         }
         rendezvous_free(rendezvous);
@@ -264,8 +266,7 @@ static int find_join(struct client *client, const struct wire_request *request,
     status = check_against_others(rendezvous, client, rank, size);
     if (status < 0) {
         fail_and_remember(rendezvous, status);
-        missed_failure(rendezvous, client, rank);
-        client->last_failed_join = rendezvous->failure_id;
+        mark_told(rendezvous, client, rank);
     }
     *found = rendezvous;
     return status;

@@ -121,6 +121,7 @@ static int start(struct server *server) {
 }
 
 static void stop(struct server *server) {
+    server->is_stopping = true;
     listener_remove(&server->listener);
     loop_close(server->loop, &server->connections);
     /* Before any client goes, so that its peers do not take the blame. */

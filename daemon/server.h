@@ -18,6 +18,7 @@ struct server {
     struct loop_watch connections, signals;
     int spare_fd; /* given up for a moment, to refuse a client when descriptors run out */
     struct loop_timer idle;
+    bool is_stopping; /* its clients live on, and keep what is in their buffers */
     bool is_released; /* its launcher no longer needs it */
 };
 

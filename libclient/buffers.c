@@ -50,7 +50,7 @@ static bool is_mapped(const struct buffers *buffers, uint32_t arena) {
     return atomic_load_explicit(&buffers->mapped, memory_order_acquire) >> arena & 1;
 }
 
-static int map_arena(struct buffers *buffers, uint32_t arena) {
+static int map_arena(struct buffers *buffers, uint32_t arena, uint64_t timeout_ns) {
     pthread_mutex_lock(&buffers->mapping_lock);
     int status = 0;
     if (!is_mapped(buffers, arena)) {
@@ -58,7 +58,7 @@ static int map_arena(struct buffers *buffers, uint32_t arena) {
         request.arena = arena;
         struct wire_reply reply;
         CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
-        status = connection_ask(buffers->connection, &request, 0, &reply, &fds);
+        status = connection_ask(buffers->connection, &request, timeout_ns, &reply, &fds);
         if (status == 0)
             status = segment_attach(&buffers->arenas[arena], fds.fds[0], reply.bytes);
         if (status == 0)
@@ -68,11 +68,11 @@ static int map_arena(struct buffers *buffers, uint32_t arena) {
     return status;
 }
 
-int buffers_resolve(void *context, uint64_t place, uint64_t bytes, char **address) {
-    struct buffers *buffers = context;
+int buffers_resolve(struct buffers *buffers, uint64_t place, uint64_t bytes, uint64_t timeout_ns,
+                    char **address) {
     uint32_t arena = place_arena(place);
     if (arena < MAX_ARENAS && !is_mapped(buffers, arena)) {
-        int status = map_arena(buffers, arena);
+        int status = map_arena(buffers, arena, timeout_ns);
         if (status < 0)
             return status;
     }
@@ -191,7 +191,7 @@ void buffer_quarantine(struct buffer *buffer, gradbus_group *group) {
 
 static int adopt(struct buffers *buffers, uint64_t place, size_t bytes, void **adopted) {
     char *address;
-    int status = buffers_resolve(buffers, place, bytes, &address);
+    int status = buffers_resolve(buffers, place, bytes, buffers->connection->timeout_ns, &address);
     if (status < 0)
         return status;
     struct buffer *buffer = malloc(sizeof *buffer);
@@ -234,8 +234,9 @@ int gradbus_alloc_with(gradbus_client *client, size_t bytes, int device,
     request.alloc.backing = (uint32_t)options.backing;
     request.alloc.flags = (uint32_t)options.flags;
     struct wire_reply reply;
-    status = connection_ask(&client->connection, &request,
-                            MIN(bytes, MAX_BUFFER_BYTES) * RESERVE_NS_PER_BYTE, &reply, NULL);
+    uint64_t timeout_ns =
+        client->connection.timeout_ns + MIN(bytes, MAX_BUFFER_BYTES) * RESERVE_NS_PER_BYTE;
+    status = connection_ask(&client->connection, &request, timeout_ns, &reply, NULL);
     if (status < 0)
         return status;
     status = adopt(&client->buffers, reply.place, bytes, buffer);

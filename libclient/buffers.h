@@ -34,5 +34,6 @@ void buffer_release(struct buffer *buffer);
 /* A late worker of that failed group may still write to the buffer. */
 void buffer_quarantine(struct buffer *buffer, gradbus_group *group);
 
-/* An operation_resolver for any rank's memory. The context is the buffers. */
-int buffers_resolve(void *context, uint64_t place, uint64_t bytes, char **address);
+/* The address of any rank's memory. The first use of an arena asks the daemon for it. */
+int buffers_resolve(struct buffers *buffers, uint64_t place, uint64_t bytes, uint64_t timeout_ns,
+                    char **address);

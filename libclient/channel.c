@@ -7,12 +7,13 @@
 #include "collective/stall.h"
 #include "shm/bell.h"
 
-COLD int channel_new(gradbus_group *group, uint32_t index, struct channel **created) {
+COLD int channel_new(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
+                     struct channel **created) {
     struct wire_request request = {.type = WIRE_CHANNEL, .member = group->member, .text = ""};
     request.channel = index;
     struct wire_reply reply;
     CLEANUP_FDS struct wire_fds fds = {.fds = {-1, -1}};
-    int status = connection_ask(&group->client->connection, &request, 0, &reply, &fds);
+    int status = connection_ask(&group->client->connection, &request, timeout_ns, &reply, &fds);
     if (status < 0)
         return status;
     struct channel *channel = malloc(sizeof *channel);
@@ -203,6 +204,12 @@ COLD static bool retire_mismatch(struct channel *channel) {
     return retire(channel, GRADBUS_EMISMATCH, text.chars);
 }
 
+static int resolve(void *context, uint64_t place, uint64_t bytes, char **address) {
+    const struct channel *channel = context;
+    return buffers_resolve(&channel->group->client->buffers, place, bytes,
+                           channel_oldest(channel)->timeout_ns, address);
+}
+
 /* All the descriptors are there. */
 static bool begin(struct channel *channel, const struct collective *collective) {
     struct operation *operation = &channel->operation;
@@ -216,7 +223,7 @@ static bool begin(struct channel *channel, const struct collective *collective) 
         return retire(channel, 0, NULL);
     }
     lend_own_buffers(channel, collective);
-    int status = operation_bind(operation, buffers_resolve, &channel->group->client->buffers);
+    int status = operation_bind(operation, resolve, channel);
     if (status < 0)
         group_fail_here(channel->group, status);
     channel->is_bound = status == 0;

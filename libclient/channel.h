@@ -11,7 +11,7 @@
 struct stall_clock {
     uint64_t waited_ns, last_look_ns; /* the latter is 0 while the clock is not running */
     uint64_t fingerprint;
-    bool has_warned;
+    bool has_warned, was_suspended;
 };
 
 struct channel {
@@ -35,6 +35,7 @@ struct channel {
     /* progress.c's. */
     _Atomic uint32_t contenders, turns;
     uint32_t waiters;
+    uint64_t grace_until_ns;
     pthread_cond_t needed;
     pthread_t thread;
     bool has_thread, is_closed;
@@ -42,7 +43,8 @@ struct channel {
     struct segment segment;
 };
 
-int channel_new(gradbus_group *group, uint32_t index, struct channel **channel);
+int channel_new(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
+                struct channel **channel);
 void channel_free(struct channel *channel);
 
 static inline struct collective *channel_oldest(const struct channel *channel) {

@@ -160,16 +160,17 @@ NOINLINE static int start(struct collective *described, gradbus_request **reques
     return 0;
 }
 
-static int find_channel(gradbus_group *group, enum kind kind, uint32_t index,
-                        struct channel **channel) {
+static int find_channel(gradbus_group *group, enum kind kind, const gradbus_call *call,
+                        struct collective *collective) {
     int status = group_check_usable(group);
     if (status < 0)
         return status;
-    if (index >= MAX_CHANNELS)
+    if (call->channel >= MAX_CHANNELS)
         return ERROR(GRADBUS_EINVAL, "channel %u is out of range; a group has channels 0 to %d",
-                     index, MAX_CHANNELS - 1);
+                     call->channel, MAX_CHANNELS - 1);
+    collective->timeout_ns = call->timeout_ms ? ms_to_ns(call->timeout_ms) : group->timeout_ns;
     if (!roster_has_failed(&group->roster))
-        return group_channel(group, index, channel);
+        return group_channel(group, call->channel, collective->timeout_ns, &collective->channel);
     status = group_failure(group);
     return ERROR(status, "%s on group \"%s\": %s", shapes[kind].name, group->roster.name,
                  error_text());
@@ -184,12 +185,11 @@ FLATTEN static int call_collective(gradbus_group *group, const struct arguments 
         *call.request = NULL;
     struct collective collective; /* not zeroed, since most of it is room for an error message */
     if (status == 0)
-        status = find_channel(group, arguments->kind, call.channel, &collective.channel);
+        status = find_channel(group, arguments->kind, &call, &collective);
     if (status < 0)
         return status;
     collective.mode = COLLECTIVE_BLOCKING;
     collective.buffers[SEND] = collective.buffers[RECV] = NULL;
-    collective.timeout_ns = call.timeout_ms ? ms_to_ns(call.timeout_ms) : group->timeout_ns;
     atomic_init(&collective.is_done, false);
     enum refusal refusal =
         call.flags & GRADBUS_CALL_STREAM

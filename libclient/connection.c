@@ -125,11 +125,11 @@ static int read_reply(struct connection *connection, int fd, struct wire_reply *
 }
 
 int connection_ask(struct connection *connection, const struct wire_request *request,
-                   uint64_t extra_ns, struct wire_reply *reply, struct wire_fds *fds) {
+                   uint64_t timeout_ns, struct wire_reply *reply, struct wire_fds *fds) {
     pthread_mutex_lock(&connection->exchange_lock);
     int status = connection_tell(connection, request);
     if (status == 0) {
-        uint64_t deadline_ns = clock_now_ns() + connection->timeout_ns + extra_ns;
+        uint64_t deadline_ns = clock_now_ns() + MAX(timeout_ns, LEAST_PATIENCE_NS);
         status = await(connection->socket, POLLIN, deadline_ns)
                      ? read_reply(connection, connection->socket, reply, fds)
                      : lose(connection, LOSS_SILENT);

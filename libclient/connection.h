@@ -29,9 +29,9 @@ void connection_close(struct connection *connection);
 
 /* Sends a one-way request. */
 int connection_tell(struct connection *connection, const struct wire_request *request);
-/* Returns the reply's status. `extra_ns` is time that the request itself may take. */
+/* Returns the reply's status. A daemon that takes longer than `timeout_ns` counts as lost. */
 int connection_ask(struct connection *connection, const struct wire_request *request,
-                   uint64_t extra_ns, struct wire_reply *reply, struct wire_fds *fds);
+                   uint64_t timeout_ns, struct wire_reply *reply, struct wire_fds *fds);
 
 enum { CONNECTION_NOT_YET = 1 };
 /* Reads a reply from a ticket, waiting until `wait_until_ns`. A daemon that has not answered by

@@ -46,7 +46,7 @@ int group_new(gradbus_client *client, const struct wire_reply *reply, int roster
     list_append(&client->groups, &group->link);
     pthread_mutex_unlock(&client->groups_lock);
     struct channel *channel;
-    status = group_channel(group, 0, &channel);
+    status = group_channel(group, 0, timeout_ns, &channel);
     if (status < 0)
         gradbus_leave(group);
     else
@@ -71,13 +71,14 @@ void group_unref(gradbus_group *group) {
     free(group);
 }
 
-int group_channel(gradbus_group *group, uint32_t index, struct channel **channel) {
+int group_channel(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
+                  struct channel **channel) {
     *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
     if (*channel)
         return 0;
     pthread_mutex_lock(&group->opening_lock);
     *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
-    int status = *channel ? 0 : channel_new(group, index, channel);
+    int status = *channel ? 0 : channel_new(group, index, timeout_ns, channel);
     if (status == 0)
         atomic_store_explicit(&group->channels[index], *channel, memory_order_release);
     pthread_mutex_unlock(&group->opening_lock);

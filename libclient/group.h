@@ -30,7 +30,8 @@ static inline int group_check_usable(const gradbus_group *group) {
 }
 
 /* Opens the channel on first use. A failure fails the group, since the ranks are out of step. */
-int group_channel(gradbus_group *group, uint32_t index, struct channel **channel);
+int group_channel(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
+                  struct channel **channel);
 
 /* Fails the group on every rank, unless it has failed already. */
 void group_fail(gradbus_group *group, int status, const char *text, const struct rank_set *blamed);

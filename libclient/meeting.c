@@ -52,8 +52,9 @@ static int start(const struct meeting *plan, struct wire_request *request,
     struct meeting *meeting = malloc(sizeof *meeting);
     struct wire_reply reply;
     CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
-    int status =
-        meeting ? connection_ask(&client->connection, request, 0, &reply, &fds) : ERROR_NO_MEMORY();
+    int status = meeting ? connection_ask(&client->connection, request, request->meet.timeout_ns,
+                                          &reply, &fds)
+                         : ERROR_NO_MEMORY();
     if (status < 0) {
         free(meeting);
         return explain(plan, status);

@@ -12,9 +12,9 @@
 #define SLEEP_NS (50 * NS_PER_MS)
 /* Nobody rings for a free ring entry, since that would cost every operation a fence. */
 #define SLEEP_FOR_ROOM_NS (200 * NS_PER_US)
-/* A longer gap between a sleeper's looks means that it was itself suspended, which is no fault of
- * the others. */
-#define LONGEST_GAP_NS NS_PER_S
+/* A longer gap between two looks may mean that the whole job was suspended, as by Ctrl-Z. The first
+ * one is not held against the others. */
+#define SUSPENSION_NS NS_PER_S
 #define LATEST_WARNING_NS (30 * NS_PER_S)
 /* After a failure, how long a worker gets to finish its task before the buffer is quarantined. */
 #define LATE_WORKER_GRACE_NS (500 * NS_PER_MS)
@@ -45,15 +45,12 @@ static void give_way(struct channel *channel) {
     pthread_mutex_lock(&channel->lock);
 }
 
-static bool outlast_late_workers(const struct channel *channel) {
-    uint64_t deadline_ns = clock_now_ns() + LATE_WORKER_GRACE_NS;
-    while (channel_has_late_workers(channel)) {
-        if (clock_now_ns() >= deadline_ns)
-            return false;
-        usleep(GRACE_POLL_US);
-        connection_check(&channel->group->client->connection);
-    }
-    return true;
+static bool must_await_late_workers(struct channel *channel) {
+    uint64_t now_ns = clock_now_ns();
+    if (!channel->grace_until_ns)
+        channel->grace_until_ns = now_ns + LATE_WORKER_GRACE_NS;
+    connection_check(&channel->group->client->connection);
+    return now_ns < channel->grace_until_ns && channel_has_late_workers(channel);
 }
 
 NOINLINE static bool settle_if_failed(struct channel *channel) {
@@ -62,10 +59,11 @@ NOINLINE static bool settle_if_failed(struct channel *channel) {
     /* What any rank has seen succeed needs no more tasks, and succeeds here too. */
     while (channel_advance(channel, true)) {
     }
-    const struct collective *oldest = channel_oldest(channel);
-    if (oldest)
-        channel_fail_all(channel,
-                         channel->unpublished != &oldest->link && !outlast_late_workers(channel));
+    if (!channel_oldest(channel))
+        return true;
+    while (must_await_late_workers(channel))
+        usleep(GRACE_POLL_US);
+    channel_fail_all(channel, channel_has_late_workers(channel));
     return true;
 }
 
@@ -79,15 +77,22 @@ static void describe_stall(const struct channel *channel, uint64_t waited_ns,
 
 /* Counts the time for which the oldest collective has not moved; warns, and then fails the group.
  */
-static void watch_stall(struct channel *channel, const struct collective *awaited,
-                        uint64_t longest_gap_ns) {
+static void watch_stall(struct channel *channel, const struct collective *awaited) {
     struct stall_clock *stall = &channel->stall;
     uint64_t now_ns = clock_now_ns();
     uint64_t fingerprint = channel->is_bound ? stall_fingerprint(&channel->operation) : 0;
     if (!stall->last_look_ns || fingerprint != stall->fingerprint)
         *stall = (struct stall_clock){.last_look_ns = now_ns, .fingerprint = fingerprint};
-    stall->waited_ns += MIN(now_ns - stall->last_look_ns, longest_gap_ns);
+    uint64_t gap_ns = now_ns - stall->last_look_ns;
     stall->last_look_ns = now_ns;
+    if (gap_ns > SUSPENSION_NS && !stall->was_suspended) {
+        stall->was_suspended = true;
+        return;
+    }
+    uint64_t sleeps_before = stall->waited_ns / SLEEP_NS;
+    stall->waited_ns += gap_ns;
+    if (channel->is_bound && stall->waited_ns / SLEEP_NS != sleeps_before)
+        bell_ring_again(&channel->map, channel->operation.sequence);
 
     uint64_t timeout_ns = channel_oldest(channel)->timeout_ns;
     timeout_ns = awaited ? MIN(timeout_ns, awaited->timeout_ns) : timeout_ns;
@@ -120,7 +125,7 @@ NOINLINE static bool sleep_once(struct channel *channel, const struct collective
     if (channel_advance(channel, true))
         return true;
     group_watch_daemon(channel->group);
-    watch_stall(channel, awaited, LONGEST_GAP_NS);
+    watch_stall(channel, awaited);
     if (settle_if_failed(channel))
         return true;
     bool lacks_room = channel->unpublished == channel->queue.next;
@@ -214,8 +219,9 @@ void progress_test(struct channel *channel, const struct collective *collective)
     }
     if (!collective_is_done(collective)) {
         group_watch_daemon(channel->group);
-        watch_stall(channel, collective, UINT64_MAX);
-        settle_if_failed(channel);
+        watch_stall(channel, collective);
+        if (roster_has_failed(channel->map.roster) && !must_await_late_workers(channel))
+            settle_if_failed(channel);
     }
     unlock(channel);
 }

@@ -25,6 +25,11 @@ NOINLINE void bell_ring(const struct channel_map *map, uint64_t sequence) {
         wake_all(page);
 }
 
+void bell_ring_again(const struct channel_map *map, uint64_t sequence) {
+    if (bell_is_delegated(map, sequence))
+        eventfd_write(map->doorbell, 1);
+}
+
 void bell_wake_ranks(const struct channel_map *map) {
     atomic_fetch_add_explicit(&map->page->signal, 2, memory_order_seq_cst);
     wake_all(map->page);

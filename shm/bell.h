@@ -15,12 +15,14 @@ static inline void bell_fence(void) {
     atomic_thread_fence(memory_order_seq_cst);
 }
 
+static inline bool bell_is_delegated(const struct channel_map *map, uint64_t sequence) {
+    return sequence_before(sequence,
+                           atomic_load_explicit(&map->page->delegated_until, memory_order_relaxed));
+}
+
 static inline bool bell_engine_listens(const struct channel_map *map, uint64_t sequence) {
-    struct channel_page *page = map->page;
-    return map->doorbell >= 0 &&
-           sequence_before(sequence,
-                           atomic_load_explicit(&page->delegated_until, memory_order_relaxed)) &&
-           atomic_load_explicit(&page->engine_asleep, memory_order_relaxed);
+    return map->doorbell >= 0 && bell_is_delegated(map, sequence) &&
+           atomic_load_explicit(&map->page->engine_asleep, memory_order_relaxed);
 }
 
 /* Call after storing progress on an operation: would anyone sleep through it? */
@@ -31,6 +33,8 @@ static inline bool bell_has_listeners(const struct channel_map *map, uint64_t se
 }
 
 void bell_ring(const struct channel_map *map, uint64_t sequence);
+/* For an operation that is not moving: the rank that had to ring may have been stopped first. */
+void bell_ring_again(const struct channel_map *map, uint64_t sequence);
 /* Wakes the ranks whatever the flag says, as after a failure. */
 void bell_wake_ranks(const struct channel_map *map);
 /* Call before publishing an operation that the daemon must run. */

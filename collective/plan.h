@@ -19,6 +19,11 @@ struct plan {
 /* `staged`: whether any rank's data goes through staging, which takes smaller pieces. */
 void plan_init(struct plan *plan, const struct descriptor *call, uint32_t ranks, bool staged);
 
+/* Whether it takes long enough to be worth waking more engines, and putting idle ranks to sleep. */
+static inline bool plan_is_large(const struct plan *plan) {
+    return plan->cell_bytes * plan->lanes >= 512 * KIB;
+}
+
 static inline bool plan_has_cell(const struct plan *plan, enum side side, uint32_t rank,
                                  uint32_t cell) {
     return shape_uses(&plan->call, side, rank) &&

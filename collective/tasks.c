@@ -28,10 +28,11 @@ static void run_cell(struct operation *operation, uint32_t cell, uint64_t round,
             operation->sources[task.source_count++] = locate(operation, SEND, rank, cell, round);
         if (!plan_has_cell(plan, RECV, rank, cell))
             continue;
-        /* The worker's own memory is the likeliest to be in its cache, so it goes first. */
+        /* The worker's own memory is the likeliest to be in its cache, so it goes first. An engine
+         * has none, and spreads its choice over the ranks. */
         char *destination = locate(operation, RECV, rank, cell, round);
         uint32_t index = task.destination_count++;
-        if (rank == operation->worker && index) {
+        if (rank == (operation->worker == WORKER_ENGINE ? cell : operation->worker) && index) {
             operation->destinations[index] = operation->destinations[0];
             index = 0;
         }

@@ -7,9 +7,6 @@
 #include "daemon/server.h"
 #include "shm/bell.h"
 
-/* Below this, waking another engine costs more than it saves. */
-#define LARGE_BYTES (128 * KIB)
-
 static void on_doorbell(struct loop_watch *watch) {
     struct channel *channel = CONTAINER_OF(watch, struct channel, doorbell);
     struct group *group = channel->group;
@@ -110,8 +107,7 @@ static enum step begin(struct post *post) {
         return STEP_IDLE;
     }
     post->is_bound = true;
-    const struct plan *plan = &operation->plan;
-    return plan->cell_bytes * plan->lanes >= LARGE_BYTES ? STEP_BEGAN_LARGE : STEP_MOVED;
+    return plan_is_large(&operation->plan) ? STEP_BEGAN_LARGE : STEP_MOVED;
 }
 
 enum step channel_step(struct post *post) {

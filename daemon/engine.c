@@ -1,6 +1,7 @@
 #include "daemon/engine.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/thread.h"
@@ -17,7 +18,7 @@ struct engine {
     pthread_cond_t called;
     struct list inbox;
     _Atomic bool has_news; /* saves taking the lock to find that there is none */
-    bool is_started, is_ending;
+    bool is_started, is_ending, is_confined;
     pthread_t thread;
 };
 
@@ -67,6 +68,50 @@ uint32_t engines_next_home(struct engines *engines) {
     return engines->next_home++ % engines->count;
 }
 
+/* The main thread's, which is what an administrator would change. */
+static bool read_allowed_cpus(cpu_set_t *cpus) {
+    return sched_getaffinity(getpid(), sizeof *cpus, cpus) == 0;
+}
+
+/* The scheduler likes to wake a thread on its waker's CPU, and leaves it there for longer than an
+ * operation takes. So each helper is given a share of the other CPUs, until it next sleeps. */
+static void confine(struct engine *helper, uint32_t place, uint32_t helpers) {
+    cpu_set_t cpus;
+    int own_cpu = sched_getcpu();
+    if (own_cpu < 0 || !read_allowed_cpus(&cpus))
+        return;
+    CPU_CLR((size_t)own_cpu, &cpus);
+    uint32_t left = (uint32_t)CPU_COUNT(&cpus);
+    if (left < helpers)
+        return;
+    for (size_t cpu = 0; left; cpu++)
+        if (CPU_ISSET(cpu, &cpus) && --left % helpers != place)
+            CPU_CLR(cpu, &cpus);
+    pthread_mutex_lock(&helper->lock);
+    if (helper->is_started && !helper->is_ending)
+        helper->is_confined |= pthread_setaffinity_np(helper->thread, sizeof cpus, &cpus) == 0;
+    pthread_mutex_unlock(&helper->lock);
+}
+
+static void call_helpers(struct engines *engines, struct channel *channel, uint32_t lanes) {
+    uint32_t helpers = MIN(engines->count, lanes) - 1;
+    for (uint32_t place = 0; place < helpers; place++) {
+        uint32_t index = (channel->home + 1 + place) % engines->count;
+        confine(&engines->engines[index], place, helpers);
+        /* A helper that cannot be had only costs time. */
+        engines_call(engines, channel, index);
+    }
+}
+
+/* The engine's lock is held. */
+static void sleep_until_called(struct engine *engine) {
+    cpu_set_t cpus;
+    if (engine->is_confined && read_allowed_cpus(&cpus))
+        sched_setaffinity(0, sizeof cpus, &cpus);
+    engine->is_confined = false;
+    pthread_cond_wait(&engine->called, &engine->lock);
+}
+
 /* Moves new posts into the round, and waits for one if there is none. False at the end. */
 static bool collect(struct engine *engine) {
     if (!list_is_empty(&engine->round) &&
@@ -74,7 +119,7 @@ static bool collect(struct engine *engine) {
         return true;
     pthread_mutex_lock(&engine->lock);
     while (list_is_empty(&engine->round) && list_is_empty(&engine->inbox) && !engine->is_ending)
-        pthread_cond_wait(&engine->called, &engine->lock);
+        sleep_until_called(engine);
     for (struct list *link; (link = list_pop(&engine->inbox));)
         list_append(&engine->round, link);
     atomic_store_explicit(&engine->has_news, false, memory_order_relaxed);
@@ -85,12 +130,8 @@ static bool collect(struct engine *engine) {
 static bool step(struct engine *engine, struct post *post) {
     struct channel *channel = post->channel;
     enum step result = channel_step(post);
-    if (result == STEP_BEGAN_LARGE && engine->index == channel->home) {
-        uint32_t count = engine->engines->count;
-        /* A helper that cannot be had only costs time. */
-        for (uint32_t helper = 1; helper < MIN(count, post->operation.plan.lanes); helper++)
-            engines_call(engine->engines, channel, (channel->home + helper) % count);
-    }
+    if (result == STEP_BEGAN_LARGE && engine->index == channel->home)
+        call_helpers(engine->engines, channel, post->operation.plan.lanes);
     if (result != STEP_IDLE)
         post->idle_since_ns = 0;
     return result != STEP_IDLE;

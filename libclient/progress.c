@@ -136,6 +136,11 @@ NOINLINE static bool sleep_once(struct channel *channel, const struct collective
 }
 
 NOINLINE static bool yield_once(struct channel *channel, struct backoff *backoff) {
+    /* A CPU on which a rank yields looks busy, and the scheduler keeps the engines off it. */
+    if (channel->is_bound && !channel->group->client->assists &&
+        !(channel_oldest(channel)->descriptor.flags & DESCRIPTOR_STAGED) &&
+        plan_is_large(&channel->operation.plan))
+        return false;
     unlock(channel);
     bool has_yielded = backoff_yield(backoff, &channel->patience);
     lock(channel);

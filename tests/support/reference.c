@@ -1,0 +1,138 @@
+#include "tests/support/reference.h"
+
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+struct format {
+    int exponent_bits, mantissa_bits;
+};
+
+static const struct format formats[] = {[GRADBUS_F16] = {5, 10},
+                                        [GRADBUS_BF16] = {8, 7},
+                                        [GRADBUS_F32] = {8, 23},
+                                        [GRADBUS_F64] = {11, 52}};
+
+uint64_t random_mix(uint64_t a, uint64_t b) {
+    uint64_t x = a * UINT64_C(0x9e3779b97f4a7c15) + b + 1;
+    for (int round = 0; round < 2; round++)
+        x = (x ^ x >> 29) * UINT64_C(0xd6e8feb86659fd93);
+    return x ^ x >> 32;
+}
+
+uint64_t random_below(uint64_t *state, uint64_t bound) {
+    *state = random_mix(*state, 0);
+    return *state % bound;
+}
+
+size_t reference_size(gradbus_dtype dtype) {
+    return (size_t)("2248114488"[dtype] - '0');
+}
+
+static uint64_t ones(int bits) {
+    return bits == 64 ? UINT64_MAX : (UINT64_C(1) << bits) - 1;
+}
+
+uint64_t reference_input(gradbus_dtype dtype, uint64_t seed, uint32_t rank, uint64_t index) {
+    uint64_t bits = random_mix(random_mix(seed, rank), index);
+    if (dtype > GRADBUS_F64)
+        return bits & ones(8 * (int)reference_size(dtype));
+    struct format format = formats[dtype];
+    uint64_t dice = random_mix(bits, 1);
+    uint64_t top = ones(format.exponent_bits);
+    uint64_t mantissa = bits & ones(format.mantissa_bits);
+    uint64_t exponent = top / 2 - 4 + dice % 8;
+    /* All ranks are odd at the same indices, so that odd values meet each other. */
+    if (random_mix(seed, index) % 16 == 0) {
+        const uint64_t exponents[] = {0, 0, 1, top - 1, top, exponent};
+        exponent = exponents[(dice >> 8) % 6];
+        mantissa = dice >> 16 & 1 ? mantissa : 0;
+    }
+    return ((dice >> 17 & 1) << format.exponent_bits | exponent) << format.mantissa_bits | mantissa;
+}
+
+static double decode(struct format format, uint64_t bits) {
+    int top = (int)ones(format.exponent_bits);
+    int exponent = (int)(bits >> format.mantissa_bits) & top;
+    uint64_t mantissa = bits & ones(format.mantissa_bits);
+    double magnitude = mantissa ? NAN : INFINITY;
+    if (exponent != top)
+        magnitude = ldexp((double)(mantissa + (exponent ? UINT64_C(1) << format.mantissa_bits : 0)),
+                          (exponent ? exponent : 1) - top / 2 - format.mantissa_bits);
+    return bits >> (format.exponent_bits + format.mantissa_bits) ? -magnitude : magnitude;
+}
+
+static uint64_t encode(struct format format, double value) {
+    int top = (int)ones(format.exponent_bits);
+    uint64_t infinity = (uint64_t)top << format.mantissa_bits;
+    if (isnan(value))
+        return infinity | UINT64_C(1) << (format.mantissa_bits - 1);
+    uint64_t sign =
+        signbit(value) ? UINT64_C(1) << (format.exponent_bits + format.mantissa_bits) : 0;
+    if (isinf(value) || value == 0)
+        return sign | (value == 0 ? 0 : infinity);
+    int least = 1 - top / 2;
+    int power = ilogb(value) > least ? ilogb(value) : least;
+    /* A carry out of the mantissa lands in the exponent, as it should. */
+    uint64_t steps = (uint64_t)nearbyint(ldexp(fabs(value), format.mantissa_bits - power));
+    uint64_t bits = ((uint64_t)(power - least) << format.mantissa_bits) + steps;
+    return sign | (bits < infinity ? bits : infinity);
+}
+
+static double combine_floats(gradbus_op op, double a, double b) {
+    if (op != GRADBUS_MIN && op != GRADBUS_MAX)
+        return op == GRADBUS_PROD ? a * b : a + b;
+    if (isnan(a) || isnan(b))
+        return NAN;
+    bool is_less = a < b || (a == b && signbit(a));
+    return is_less == (op == GRADBUS_MIN) ? a : b;
+}
+
+/* A double has more than twice a float's digits, so rounding each step gives the float result. */
+static uint64_t reduce_floats(gradbus_dtype dtype, gradbus_op op, const uint64_t *inputs,
+                              uint32_t count) {
+    double total = decode(formats[dtype], inputs[0]);
+    for (uint32_t index = 1; index <= count; index++) {
+        if (index < count)
+            total = combine_floats(op, total, decode(formats[dtype], inputs[index]));
+        else if (op == GRADBUS_AVG)
+            total /= count;
+        total = dtype == GRADBUS_F64 ? total : (float)total;
+    }
+    return encode(formats[dtype], total);
+}
+
+static __int128 wrap(gradbus_dtype dtype, unsigned __int128 value) {
+    int bits = 8 * (int)reference_size(dtype);
+    __int128 low = (uint64_t)value & ones(bits);
+    bool is_signed = dtype == GRADBUS_I8 || dtype == GRADBUS_I32 || dtype == GRADBUS_I64;
+    return is_signed && low >> (bits - 1) ? low - ((__int128)1 << bits) : low;
+}
+
+uint64_t reference_reduce(gradbus_dtype dtype, gradbus_op op, const uint64_t *inputs,
+                          uint32_t count) {
+    if (dtype <= GRADBUS_F64)
+        return reduce_floats(dtype, op, inputs, count);
+    __int128 total = wrap(dtype, inputs[0]);
+    for (uint32_t index = 1; index < count; index++) {
+        __int128 next = wrap(dtype, inputs[index]);
+        if (op == GRADBUS_MIN || op == GRADBUS_MAX)
+            total = (next < total) == (op == GRADBUS_MIN) ? next : total;
+        else if (op == GRADBUS_PROD)
+            total = wrap(dtype, (unsigned __int128)total * (unsigned __int128)next);
+        else
+            total = wrap(dtype, (unsigned __int128)(total + next));
+    }
+    return (uint64_t)(op == GRADBUS_AVG ? total / count : total) &
+           ones(8 * (int)reference_size(dtype));
+}
+
+uint64_t element_read(gradbus_dtype dtype, const void *array, size_t index) {
+    uint64_t bits = 0;
+    memcpy(&bits, (const char *)array + index * reference_size(dtype), reference_size(dtype));
+    return bits;
+}
+
+void element_write(gradbus_dtype dtype, void *array, size_t index, uint64_t bits) {
+    memcpy((char *)array + index * reference_size(dtype), &bits, reference_size(dtype));
+}

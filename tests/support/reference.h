@@ -1,0 +1,21 @@
+/* Seeded inputs and their expected results, worked out one element at a time and with none of the
+ * product's code. Elements are passed as their bits. */
+#pragma once
+
+#include <gradbus.h>
+
+enum { REFERENCE_DTYPES = GRADBUS_U64 + 1, REFERENCE_OPS = GRADBUS_AVG + 1 };
+
+uint64_t random_mix(uint64_t a, uint64_t b);
+/* Advances *state, and returns a number below `bound`. */
+uint64_t random_below(uint64_t *state, uint64_t bound);
+
+size_t reference_size(gradbus_dtype dtype);
+/* Floats have full mantissas and mixed signs, so that the order of a sum shows, and now and then
+ * they are zeros, subnormals, infinities or NaNs. */
+uint64_t reference_input(gradbus_dtype dtype, uint64_t seed, uint32_t rank, uint64_t index);
+uint64_t reference_reduce(gradbus_dtype dtype, gradbus_op op, const uint64_t *inputs,
+                          uint32_t count);
+
+uint64_t element_read(gradbus_dtype dtype, const void *array, size_t index);
+void element_write(gradbus_dtype dtype, void *array, size_t index, uint64_t bits);

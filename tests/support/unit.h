@@ -1,0 +1,13 @@
+/* cmocka, with the headers that it needs before it. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/macros.h"
+
+#define TEST(name) static void name(__attribute__((unused)) void **state)

@@ -1,0 +1,157 @@
+#include "tests/system/exercise.h"
+
+#include <inttypes.h>
+
+enum { GUARD = 0xa5, GUARD_BYTES = 64, SLACK_BYTES = 4 * GUARD_BYTES };
+
+struct attempt {
+    const struct exercise *exercise;
+    size_t rank, ranks, root;
+    char *send, *recv;
+    size_t send_count, recv_count; /* 0 where the rank has no such buffer */
+};
+
+struct gym gym_open(gradbus_client *client, gradbus_group *group, size_t bytes) {
+    struct gym gym = {.group = group, .half_bytes = round_up(bytes, 8) + SLACK_BYTES};
+    gym.ordinary_memory = malloc(2 * gym.half_bytes);
+    OK(gradbus_alloc(client, 2 * gym.half_bytes, GRADBUS_HOST, (void **)&gym.daemon_memory));
+    return gym;
+}
+
+void gym_close(gradbus_client *client, struct gym *gym) {
+    free(gym->ordinary_memory);
+    OK(gradbus_free(client, gym->daemon_memory));
+}
+
+struct exercise exercise_draw(uint64_t seed, size_t bytes) {
+    struct exercise exercise = {.seed = seed, .mix = MIXED};
+    exercise.kind = (enum collective_kind)random_below(&seed, COLLECTIVE_KINDS);
+    exercise.dtype = (gradbus_dtype)random_below(&seed, REFERENCE_DTYPES);
+    exercise.op = (gradbus_op)random_below(&seed, REFERENCE_OPS);
+    exercise.count = random_below(&seed, bytes / reference_size(exercise.dtype) + 1);
+    exercise.count >>= random_below(&seed, 8);
+    return exercise;
+}
+
+static int submit(gradbus_group *group, const struct attempt *attempt, const gradbus_call *call) {
+    const struct exercise *e = attempt->exercise;
+    const void *send = attempt->send_count ? attempt->send : NULL;
+    void *recv = attempt->recv_count ? attempt->recv : NULL;
+    int root = (int)attempt->root;
+    switch (e->kind) {
+    case ALLREDUCE:
+        return gradbus_allreduce(group, send, recv, e->count, e->dtype, e->op, call);
+    case REDUCE:
+        return gradbus_reduce(group, send, recv, e->count, e->dtype, e->op, root, call);
+    case REDUCE_SCATTER:
+        return gradbus_reduce_scatter(group, send, recv, e->count, e->dtype, e->op, call);
+    case BROADCAST:
+        return gradbus_broadcast(group, send, recv, e->count, e->dtype, root, call);
+    case ALLGATHER:
+        return gradbus_allgather(group, send, recv, e->count, e->dtype, call);
+    case ALLTOALL:
+        return gradbus_alltoall(group, send, recv, e->count, e->dtype, call);
+    case GATHER:
+        return gradbus_gather(group, send, recv, e->count, e->dtype, root, call);
+    default:
+        return gradbus_scatter(group, send, recv, e->count, e->dtype, root, call);
+    }
+}
+
+static uint64_t input(const struct attempt *attempt, size_t rank, size_t index) {
+    return reference_input(attempt->exercise->dtype, attempt->exercise->seed, (uint32_t)rank,
+                           index);
+}
+
+static uint64_t expected(const struct attempt *attempt, size_t index) {
+    const struct exercise *e = attempt->exercise;
+    size_t own_cell = attempt->rank * e->count;
+    if (e->kind == BROADCAST || e->kind == SCATTER)
+        return input(attempt, attempt->root, index + (e->kind == SCATTER ? own_cell : 0));
+    if (e->kind > BROADCAST)
+        return input(attempt, index / e->count,
+                     index % e->count + (e->kind == ALLTOALL ? own_cell : 0));
+    uint64_t inputs[MOST_RANKS];
+    for (size_t rank = 0; rank < attempt->ranks; rank++)
+        inputs[rank] = input(attempt, rank, index + (e->kind == REDUCE_SCATTER ? own_cell : 0));
+    return reference_reduce(e->dtype, e->op, inputs, (uint32_t)attempt->ranks);
+}
+
+static bool is_guard(const char *start) {
+    for (size_t at = 0; at < GUARD_BYTES; at++)
+        if ((unsigned char)start[at] != GUARD)
+            return false;
+    return true;
+}
+
+static void verify(const struct attempt *attempt) {
+    const struct exercise *e = attempt->exercise;
+    size_t size = reference_size(e->dtype);
+    for (size_t index = 0; index < attempt->recv_count; index++)
+        REQUIRE_THAT(element_read(e->dtype, attempt->recv, index) == expected(attempt, index),
+                     "kind %d, type %d, op %d, count %zu, seed %" PRIu64
+                     ": element %zu is wrong on rank %zu of %zu",
+                     e->kind, e->dtype, e->op, e->count, e->seed, index, attempt->rank,
+                     attempt->ranks);
+    for (size_t index = 0; index < attempt->send_count; index++)
+        if ((uintptr_t)attempt->send + index * size - (uintptr_t)attempt->recv >=
+            attempt->recv_count * size)
+            REQUIRE(element_read(e->dtype, attempt->send, index) ==
+                    input(attempt, attempt->rank, index));
+}
+
+static char *place(const struct gym *gym, const struct exercise *exercise, size_t half,
+                   size_t bytes, uint64_t *dice) {
+    bool is_ordinary =
+        exercise->mix == MIXED ? random_below(dice, 2) : exercise->mix == ALL_ORDINARY;
+    char *start = (is_ordinary ? gym->ordinary_memory : gym->daemon_memory) +
+                  half * gym->half_bytes + GUARD_BYTES +
+                  random_below(dice, 9) * reference_size(exercise->dtype);
+    REQUIRE(bytes + SLACK_BYTES <= gym->half_bytes);
+    memset(start - GUARD_BYTES, GUARD, bytes + 2 * (size_t)GUARD_BYTES);
+    return start;
+}
+
+static void perform(const struct gym *gym, const struct attempt *attempt, uint64_t *dice) {
+    enum { BLOCKS, WAITS, POLLS } manner = BLOCKS;
+    if (attempt->exercise->mix == MIXED)
+        manner = random_below(dice, 2) ? BLOCKS : random_below(dice, 2) ? WAITS : POLLS;
+    else if (attempt->exercise->mix == ALL_NON_BLOCKING)
+        manner = POLLS;
+    gradbus_request *request = NULL;
+    gradbus_call call = {sizeof call, .channel = attempt->exercise->channel,
+                         .request = manner == BLOCKS ? NULL : &request};
+    OK(submit(gym->group, attempt, &call));
+    if (manner == WAITS)
+        OK(gradbus_wait(request));
+    for (int done = manner != POLLS; !done; usleep(20))
+        OK(gradbus_test(request, &done));
+}
+
+void gym_run(const struct gym *gym, const struct exercise *exercise) {
+    enum collective_kind kind = exercise->kind;
+    size_t rank = (size_t)gradbus_rank(gym->group);
+    size_t ranks = (size_t)gradbus_size(gym->group);
+    size_t cell_bytes = exercise->count * reference_size(exercise->dtype);
+    size_t send_cells = kind == REDUCE_SCATTER || kind == ALLTOALL || kind == SCATTER ? ranks : 1;
+    size_t recv_cells = kind == ALLGATHER || kind == ALLTOALL || kind == GATHER ? ranks : 1;
+    size_t bytes = MAX(send_cells, recv_cells) * cell_bytes;
+    uint64_t dice = random_mix(exercise->seed, rank);
+    bool is_in_place = exercise->mix == MIXED ? random_below(&dice, 2) : exercise->is_in_place;
+
+    char *areas[2] = {place(gym, exercise, 0, bytes, &dice), place(gym, exercise, 1, bytes, &dice)};
+    struct attempt attempt = {exercise, rank, ranks, exercise->seed % ranks};
+    attempt.send = areas[0] + (send_cells < recv_cells ? rank * cell_bytes : 0);
+    attempt.recv = areas[!is_in_place] + (recv_cells < send_cells ? rank * cell_bytes : 0);
+    if (rank == attempt.root || (kind != BROADCAST && kind != SCATTER))
+        attempt.send_count = send_cells * exercise->count;
+    if (rank == attempt.root || (kind != REDUCE && kind != GATHER))
+        attempt.recv_count = recv_cells * exercise->count;
+    for (size_t index = 0; index < attempt.send_count; index++)
+        element_write(exercise->dtype, attempt.send, index, input(&attempt, rank, index));
+
+    perform(gym, &attempt, &dice);
+    verify(&attempt);
+    for (size_t area = 0; area < 2; area++)
+        REQUIRE(is_guard(areas[area] - GUARD_BYTES) && is_guard(areas[area] + bytes));
+}

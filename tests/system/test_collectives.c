@@ -1,0 +1,141 @@
+/* Every collective, type, operator, placement and kind of memory, against the reference. */
+#include "tests/system/exercise.h"
+
+static const int team_sizes[] = {1, 2, 3, 5, 8};
+
+enum { SMALL_BYTES = 5000, LARGE_BYTES = 1400000 };
+
+static void cross_types_and_operators(const struct gym *gym, struct exercise *exercise) {
+    for (exercise->dtype = 0; exercise->dtype <= GRADBUS_U64; exercise->dtype++) {
+        gradbus_op last = exercise->kind < BROADCAST ? GRADBUS_AVG : GRADBUS_SUM;
+        for (exercise->op = 0; exercise->op <= last; exercise->op++) {
+            uint64_t dice = ++exercise->seed;
+            size_t bytes = SMALL_BYTES >> random_below(&dice, 8);
+            exercise->count = random_below(&dice, bytes / reference_size(exercise->dtype) + 2);
+            gym_run(gym, exercise);
+        }
+    }
+}
+
+static void cross_everything(struct rank *self) {
+    struct gym gym = gym_open(self->client, self->group, (size_t)self->size * (SMALL_BYTES + 16));
+    struct exercise exercise = {0};
+    for (exercise.kind = 0; exercise.kind < COLLECTIVE_KINDS; exercise.kind++) {
+        for (int variant = 0; variant < 2 * MIXES; variant++) {
+            exercise.mix = (enum mix)(variant / 2);
+            exercise.is_in_place = variant % 2;
+            cross_types_and_operators(&gym, &exercise);
+        }
+    }
+    gym_close(self->client, &gym);
+}
+
+/* Large enough for several rounds of tasks, and for every staging slot to be used twice. */
+static void cross_large_sizes(struct rank *self) {
+    struct gym gym = gym_open(self->client, self->group, LARGE_BYTES);
+    uint64_t seed = 0;
+    for (enum collective_kind kind = 0; kind < COLLECTIVE_KINDS; kind++) {
+        for (enum mix mix = 0; mix < MIXES; mix++) {
+            struct exercise exercise = {kind, GRADBUS_I64, GRADBUS_SUM, .mix = mix, .seed = ++seed};
+            exercise.is_in_place = random_mix(seed, 1) % 2;
+            bool is_sliced = kind == ALLREDUCE || kind == REDUCE || kind == BROADCAST;
+            exercise.count = LARGE_BYTES / 8 / (is_sliced ? 1 : (size_t)self->size) - seed;
+            gym_run(&gym, &exercise);
+        }
+    }
+    gym_close(self->client, &gym);
+}
+
+static void run_teams(rank_body *body) {
+    for (size_t index = 0; index < ARRAY_LENGTH(team_sizes); index++)
+        team_run(team_sizes[index], body);
+}
+
+TEST(small_results_match_the_reference) {
+    run_teams(cross_everything);
+}
+
+TEST(large_results_match_the_reference) {
+    run_teams(cross_large_sizes);
+}
+
+TEST(the_daemon_alone_gives_the_same_results) {
+    setenv("GRADBUS_ASSIST", "0", 1);
+    run_teams(cross_everything);
+    team_run(3, cross_large_sizes);
+}
+
+static void draw_exercises(struct rank *self, int count, size_t cell_bytes) {
+    struct gym gym = gym_open(self->client, self->group, (size_t)self->size * cell_bytes);
+    for (int seed = 0; seed < count; seed++) {
+        struct exercise exercise = exercise_draw((uint64_t)seed, cell_bytes);
+        gym_run(&gym, &exercise);
+    }
+    gym_close(self->client, &gym);
+}
+
+static void differ_in_every_way(struct rank *self) {
+    if (self->index == 1)
+        setenv("GRADBUS_KERNEL", "portable", 1);
+    gradbus_disconnect(self->client);
+    gradbus_connect_options connect = {sizeof connect,
+                                       self->index == 2 ? GRADBUS_CONNECT_NO_ASSIST : 0};
+    OK(gradbus_connect(&connect, &self->client));
+    gradbus_join_options join = join_options(NULL, self->index, self->size);
+    OK(gradbus_join(self->client, &join, &self->group));
+    draw_exercises(self, 300, 200000);
+}
+
+TEST(ranks_may_differ_in_kernel_and_in_assisting) {
+    team_start_unjoined(3, differ_in_every_way);
+    team_finish();
+}
+
+static void draw_some(struct rank *self) {
+    draw_exercises(self, 100, 50000);
+}
+
+TEST(the_posix_backing_and_the_epoll_loop_work_too) {
+    daemon_restart("--backing=posix");
+    team_run(3, draw_some);
+    daemon_restart("--loop=epoll");
+    team_run(3, draw_some);
+}
+
+static void be_one_of_many(struct rank *self) {
+    draw_exercises(self, 12, 600);
+    for (int is_ordinary = 0; is_ordinary < 2; is_ordinary++) {
+        float *floats = floats_new(self, 150001, is_ordinary);
+        OK(sum_and_check(self->group, floats, 150001, NULL));
+        floats_free(self, floats, is_ordinary);
+    }
+}
+
+TEST(a_group_may_have_256_ranks) {
+    team_run(256, be_one_of_many);
+}
+
+static void pass_barriers(struct rank *self) {
+    for (int round = 1; round <= 500; round++) {
+        board->counters[0]++;
+        OK(gradbus_barrier(self->group, NULL));
+        REQUIRE(board->counters[0] >= round * self->size);
+    }
+}
+
+TEST(no_rank_passes_a_barrier_before_all_have_reached_it) {
+    team_run(5, pass_barriers);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SYSTEM_TEST(small_results_match_the_reference),
+        SYSTEM_TEST(large_results_match_the_reference),
+        SYSTEM_TEST(the_daemon_alone_gives_the_same_results),
+        SYSTEM_TEST(ranks_may_differ_in_kernel_and_in_assisting),
+        SYSTEM_TEST(the_posix_backing_and_the_epoll_loop_work_too),
+        SYSTEM_TEST(a_group_may_have_256_ranks),
+        SYSTEM_TEST(no_rank_passes_a_barrier_before_all_have_reached_it),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

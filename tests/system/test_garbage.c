@@ -1,0 +1,236 @@
+/* A client that breaks the protocol, beside a job that must not notice. */
+#include <poll.h>
+
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "collective/lane.h"
+#include "kernels/task.h"
+#include "libclient/channel.h"
+#include "shm/bell.h"
+#include "tests/system/harness.h"
+
+enum { BYSTANDER_FLOATS = 50000 };
+
+static void work_until_told(struct rank *self) {
+    float *floats = floats_new(self, BYSTANDER_FLOATS, false);
+    for (int32_t is_told = 0; !is_told; board->counters[1]++) {
+        gradbus_request *request;
+        OK(sum_and_check(self->group, floats, BYSTANDER_FLOATS,
+                         &(gradbus_call){.request = &request}));
+        is_told = board->counters[0];
+        OK(gradbus_allreduce(self->group, &is_told, &is_told, 1, GRADBUS_I32, GRADBUS_MIN, NULL));
+        usleep(1000);
+    }
+}
+
+static void beside_another_job(void (*misbehave)(void)) {
+    team_start(2, work_until_told);
+    AWAIT(board->counters[1]);
+    misbehave();
+    board->counters[0]++;
+    team_finish();
+}
+
+static void scramble(void *memory, size_t bytes, uint64_t *dice) {
+    for (size_t at = 0; at < bytes; at++)
+        ((unsigned char *)memory)[at] = (unsigned char)random_below(dice, 256);
+}
+
+static int dial(void) {
+    int fd = endpoint_connect(getenv("GRADBUS_SOCKET"), 100 * NS_PER_S);
+    REQUIRE(fd >= 0);
+    return fd;
+}
+
+static struct wire_welcome greet(int fd, uint32_t oldest, uint32_t newest) {
+    struct wire_hello hello = {WIRE_MAGIC, oldest, newest, "rogue"};
+    struct wire_welcome welcome;
+    REQUIRE(wire_send(fd, &hello, sizeof hello, NULL) == 0);
+    REQUIRE(read(fd, &welcome, sizeof welcome) == sizeof welcome);
+    return welcome;
+}
+
+static void await_hang_up(int fd) {
+    AWAIT(poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) == 1);
+    close(fd);
+}
+
+static void send_noise(void) {
+    uint64_t dice = 1;
+    for (int round = 0; round < 100; round++) {
+        int fd = dial();
+        if (round % 2)
+            REQUIRE(greet(fd, WIRE_VERSION, WIRE_VERSION).status == 0);
+        char noise[4 * sizeof(struct wire_request)];
+        scramble(noise, sizeof noise, &dice);
+        size_t bytes =
+            round % 4 == 1 ? sizeof(struct wire_request) : random_below(&dice, sizeof noise);
+        REQUIRE(wire_send(fd, noise, bytes,
+                          &(struct wire_fds){.fds = {STDERR_FILENO}, .count = 1}) == 0);
+        await_hang_up(fd);
+    }
+    daemon_await_log("its first message is no greeting");
+}
+
+TEST(noise_on_the_socket_drops_that_client_alone) {
+    size_t descriptors = daemon_descriptors();
+    beside_another_job(send_noise);
+    AWAIT(daemon_descriptors() == descriptors);
+}
+
+static void send_requests_with_random_fields(void) {
+    uint64_t dice = 2;
+    for (int round = 0; round < 150; round++) {
+        int fd = dial();
+        greet(fd, WIRE_VERSION, WIRE_VERSION);
+        struct wire_request request = {.type = WIRE_JOIN,
+                                       .meet = {NS_PER_S, .size = 1, .name = "g"}};
+        wire_send(fd, &request, sizeof request, NULL);
+        for (int count = 0; count < 8; count++) {
+            /* Mostly small numbers, which get past the first checks. */
+            uint32_t words[sizeof request / 4];
+            for (size_t word = 0; word < ARRAY_LENGTH(words); word++)
+                words[word] = (uint32_t)(random_below(&dice, 8) ? random_below(&dice, 3)
+                                                                : random_mix(dice, 1));
+            words[0] = 1 + (uint32_t)random_below(&dice, WIRE_STALLED);
+            words[1] = 1;
+            wire_send(fd, words, sizeof words, NULL);
+        }
+        shutdown(fd, SHUT_WR);
+        await_hang_up(fd);
+    }
+}
+
+TEST(requests_with_random_fields_do_no_harm) {
+    daemon_restart("--memory-limit=64M");
+    size_t descriptors = daemon_descriptors();
+    beside_another_job(send_requests_with_random_fields);
+    AWAIT(daemon_descriptors() == descriptors);
+}
+
+static void never_read_a_reply(void) {
+    int silent = dial();
+    int fd = dial();
+    greet(fd, WIRE_VERSION, WIRE_VERSION);
+    struct wire_request request = {.type = WIRE_ARENA};
+    while (send(fd, &request, sizeof request, MSG_NOSIGNAL) > 0) {
+    }
+    await_hang_up(fd);
+    daemon_await_log("cannot send a reply");
+    close(silent);
+}
+
+TEST(the_daemon_never_blocks_on_a_client) {
+    beside_another_job(never_read_a_reply);
+}
+
+TEST(the_handshake_agrees_on_the_newest_common_version) {
+    int fd = dial();
+    assert_int_equal(greet(fd, WIRE_VERSION, WIRE_VERSION + 5).version, WIRE_VERSION);
+    close(fd);
+    fd = dial();
+    struct wire_welcome refusal = greet(fd, WIRE_VERSION + 1, WIRE_VERSION + 5);
+    assert_true(refusal.version == 0 && refusal.newest_version == WIRE_VERSION);
+    await_hang_up(fd);
+}
+
+static struct rank join_rogue_job(void) {
+    struct rank self = {.size = 1};
+    gradbus_join_options options = join_options(NULL, 0, 1);
+    OK(gradbus_connect(&(gradbus_connect_options){.job = "rogue"}, &self.client));
+    OK(gradbus_join(self.client, &options, &self.group));
+    floats_new(&self, 1024, false);
+    return self;
+}
+
+static void forge(const struct channel_map *map, uint64_t sequence,
+                  const struct descriptor *descriptor) {
+    struct ring_entry *entry = ring_entry(map, 0, sequence);
+    entry->lane = lane_make(sequence, 0);
+    bell_delegate(map, sequence);
+    ring_entry_publish(entry, sequence, descriptor);
+    bell_ring_again(map, sequence);
+}
+
+static void forge_descriptors(void) {
+    const uint8_t sum = KIND_ALLREDUCE;
+    const struct descriptor forgeries[] = {
+        {.count = 1025, .kind = sum, .dtype = GRADBUS_F32},
+        {.count = 1, .recv = 1 << 20, .kind = sum},
+        {.count = 1, .send = place_make(MAX_ARENAS + 1, 0), .kind = sum},
+        {.count = UINT64_MAX / 4 + 2, .kind = sum, .dtype = GRADBUS_F32},
+        {.count = 1, .kind = 200},
+        {.count = 1, .kind = sum, .dtype = 200},
+        {.count = 1, .kind = sum, .op = TASK_COPY},
+        {.count = 1, .kind = KIND_BROADCAST, .root = 1},
+    };
+    for (size_t index = 0; index < ARRAY_LENGTH(forgeries); index++) {
+        struct rank self = join_rogue_job();
+        forge(&self.group->channels[0]->map, FIRST_SEQUENCE, &forgeries[index]);
+        AWAIT(gradbus_group_status(self.group) < 0);
+        FAILS(gradbus_group_status(self.group), GRADBUS_EPROTOCOL,
+              "#1 on group \"world\" is corrupt");
+        gradbus_disconnect(self.client);
+    }
+}
+
+TEST(a_forged_descriptor_fails_its_group_alone) {
+    beside_another_job(forge_descriptors);
+}
+
+static void scribble_on_shared_memory(void) {
+    uint64_t dice = 3;
+    for (int round = 0; round < 30; round++) {
+        struct rank self = join_rogue_job();
+        const struct channel_map *map = &self.group->channels[0]->map;
+        for (uint64_t step = 0; step < 200; step++) {
+            uint64_t sequence = FIRST_SEQUENCE + step;
+            struct descriptor descriptor = {.count = random_below(&dice, 512),
+                                            .kind = (uint8_t)random_below(&dice, KIND_COUNT),
+                                            .flags = (uint8_t)random_below(&dice, 4)};
+            ring_entry(map, 0, sequence)->staged_rounds = random_mix(dice, 0);
+            forge(map, sequence, &descriptor);
+            if (!random_below(&dice, 20))
+                scramble((char *)ring_entry(map, 0, sequence) + random_below(&dice, 48), 4, &dice);
+            sched_yield();
+        }
+        scramble(map->page, offsetof(struct channel_page, rings[0].eager), &dice);
+        if (round % 2)
+            scramble(self.group->roster.page, roster_bytes(1), &dice);
+        gradbus_disconnect(self.client);
+    }
+}
+
+TEST(scribbling_on_rings_and_rosters_harms_no_other_job) {
+    size_t descriptors = daemon_descriptors();
+    beside_another_job(scribble_on_shared_memory);
+    AWAIT(daemon_descriptors() == descriptors);
+}
+
+TEST(a_client_cannot_resize_an_arena) {
+    struct rank self = join_rogue_job();
+    int fd = self.client->connection.socket;
+    struct wire_request request = {.type = WIRE_ARENA};
+    struct wire_reply reply;
+    struct wire_fds fds;
+    assert_int_equal(wire_send(fd, &request, sizeof request, NULL), 0);
+    AWAIT(wire_receive(fd, &reply, sizeof reply, &fds) > 0);
+    assert_int_equal(fds.count, 1);
+    assert_true(ftruncate(fds.fds[0], 0) < 0 && errno == EPERM);
+    wire_fds_close(&fds);
+    gradbus_disconnect(self.client);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SYSTEM_TEST(noise_on_the_socket_drops_that_client_alone),
+        SYSTEM_TEST(requests_with_random_fields_do_no_harm),
+        SYSTEM_TEST(the_daemon_never_blocks_on_a_client),
+        SYSTEM_TEST(the_handshake_agrees_on_the_newest_common_version),
+        SYSTEM_TEST(a_forged_descriptor_fails_its_group_alone),
+        SYSTEM_TEST(scribbling_on_rings_and_rosters_harms_no_other_job),
+        SYSTEM_TEST(a_client_cannot_resize_an_arena),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

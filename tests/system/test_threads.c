@@ -1,0 +1,124 @@
+/* Threads, and the test that ThreadSanitizer runs. */
+#include "libclient/channel.h"
+#include "tests/system/exercise.h"
+
+enum { THREADS = 4, CELL_BYTES = 150000, ROUNDS = 150 };
+
+struct worker {
+    pthread_t thread;
+    uint32_t index;
+    gradbus_client *client;
+    gradbus_group *group;
+    uint32_t channel;
+};
+
+static void run_workers(struct worker *workers, void *(*run)(void *)) {
+    for (uint32_t index = 0; index < THREADS; index++)
+        REQUIRE(pthread_create(&workers[index].thread, NULL, run, &workers[index]) == 0);
+    for (uint32_t index = 0; index < THREADS; index++)
+        pthread_join(workers[index].thread, NULL);
+}
+
+static void run_on_one_group(struct rank *self, void *(*run)(void *)) {
+    struct worker workers[THREADS];
+    for (uint32_t index = 0; index < THREADS; index++)
+        workers[index] = (struct worker){0, index, self->client, self->group, index};
+    run_workers(workers, run);
+}
+
+static void *exercise(void *argument) {
+    const struct worker *worker = argument;
+    struct gym gym = gym_open(worker->client, worker->group, (size_t)THREADS * CELL_BYTES);
+    for (uint64_t round = 0; round < ROUNDS; round++) {
+        struct exercise drawn = exercise_draw(random_mix(worker->channel, round), CELL_BYTES);
+        drawn.channel = worker->channel;
+        drawn.mix = round % 3 ? MIXED : round % 2 ? ALL_DAEMON : ALL_ORDINARY;
+        gym_run(&gym, &drawn);
+    }
+    gym_close(worker->client, &gym);
+    return NULL;
+}
+
+static void be_all_ranks(struct rank *self) {
+    struct worker workers[THREADS] = {0};
+    gradbus_request *requests[THREADS];
+    for (uint32_t index = 0; index < THREADS; index++) {
+        gradbus_join_options options = join_options("threads", (int)index, THREADS);
+        workers[index].client = self->client;
+        OK(gradbus_join_start(self->client, &options, &workers[index].group, &requests[index]));
+    }
+    for (uint32_t index = 0; index < THREADS; index++) {
+        OK(gradbus_wait(requests[index]));
+        /* The sanitizer goes by address, and can check the rings only if all ranks use one. */
+        workers[index].group->channels[0]->map.page = workers[0].group->channels[0]->map.page;
+    }
+    run_workers(workers, exercise);
+    for (uint32_t index = THREADS; index--;)
+        gradbus_leave(workers[index].group);
+}
+
+TEST(ranks_may_be_threads) {
+    team_run(1, be_all_ranks);
+}
+
+static void use_a_channel_each(struct rank *self) {
+    run_on_one_group(self, exercise);
+}
+
+TEST(threads_may_use_a_channel_each) {
+    team_run(2, use_a_channel_each);
+}
+
+/* Every call is the same, so it does not matter how the threads' calls interleave. */
+static void *share_a_channel(void *argument) {
+    const struct worker *worker = argument;
+    static _Thread_local float floats[600];
+    for (uint32_t round = 0; round < 400; round++) {
+        gradbus_request *request;
+        gradbus_call call = {sizeof call, .request = (round + worker->index) % 3 ? NULL : &request};
+        OK(sum_and_check(worker->group, floats, ARRAY_LENGTH(floats), &call));
+    }
+    return NULL;
+}
+
+static void use_one_channel(struct rank *self) {
+    run_on_one_group(self, share_a_channel);
+}
+
+TEST(threads_may_share_a_channel) {
+    team_run(2, use_one_channel);
+}
+
+static void *block_or_abort(void *argument) {
+    const struct worker *worker = argument;
+    if (worker->index == 0) {
+        AWAIT(board->counters[0] == THREADS - 1);
+        OK(gradbus_abort(worker->group, NULL));
+        return NULL;
+    }
+    board->counters[0]++;
+    FAILS(gradbus_barrier(worker->group, &(gradbus_call){.channel = worker->channel % 2}),
+          GRADBUS_EABORTED, "aborted");
+    return NULL;
+}
+
+static void abort_blocked_threads(struct rank *self) {
+    if (self->index == 0)
+        run_on_one_group(self, block_or_abort);
+    board->counters[1]++;
+    AWAIT(board->counters[1] == 2);
+}
+
+TEST(an_abort_releases_other_threads) {
+    team_run(2, abort_blocked_threads);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SYSTEM_TEST(ranks_may_be_threads),
+        SYSTEM_TEST(threads_may_use_a_channel_each),
+        SYSTEM_TEST(threads_may_share_a_channel),
+        SYSTEM_TEST(an_abort_releases_other_threads),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,79 @@
+#include "model.h"
+
+#include <math.h>
+#include <string.h>
+
+uint32_t random_next(uint64_t *state) {
+    *state = *state * UINT64_C(6364136223846793005) + 1;
+    return (uint32_t)(*state >> 32);
+}
+
+static void randomise(float *weights, size_t count, int inputs, uint64_t *state) {
+    float limit = sqrtf(6.0F / (float)inputs);
+    for (size_t index = 0; index < count; index++)
+        weights[index] = limit * ((float)random_next(state) * 0x1p-31F - 1);
+}
+
+void model_randomise(struct model *model, uint64_t seed) {
+    memset(model, 0, sizeof *model);
+    for (int pixel = 0; pixel < PIXELS; pixel++)
+        randomise(model->hidden[pixel], HIDDEN, PIXELS, &seed);
+    for (int kind = 0; kind < CLASSES; kind++)
+        randomise(model->output[kind], HIDDEN, HIDDEN, &seed);
+}
+
+static void add_scaled(float *restrict to, const float *restrict from, float factor) {
+    for (int unit = 0; unit < HIDDEN; unit++)
+        to[unit] += factor * from[unit];
+}
+
+/* Returns the likeliest class. */
+static int forward(const struct model *model, const uint8_t *image, float hidden[static HIDDEN],
+                   float scores[static CLASSES]) {
+    memcpy(hidden, model->hidden_bias, sizeof model->hidden_bias);
+    for (int pixel = 0; pixel < PIXELS; pixel++)
+        if (image[pixel])
+            add_scaled(hidden, model->hidden[pixel], (float)image[pixel] / 255);
+    for (int unit = 0; unit < HIDDEN; unit++)
+        hidden[unit] = hidden[unit] > 0 ? hidden[unit] : 0;
+    int best = 0;
+    for (int kind = 0; kind < CLASSES; kind++) {
+        scores[kind] = model->output_bias[kind];
+        for (int unit = 0; unit < HIDDEN; unit++)
+            scores[kind] += model->output[kind][unit] * hidden[unit];
+        best = scores[kind] > scores[best] ? kind : best;
+    }
+    return best;
+}
+
+int model_predict(const struct model *model, const uint8_t *image) {
+    float hidden[HIDDEN];
+    float scores[CLASSES];
+    return forward(model, image, hidden, scores);
+}
+
+float model_learn(const struct model *model, const uint8_t *image, int label,
+                  struct model *gradient) {
+    float hidden[HIDDEN];
+    float scores[CLASSES];
+    int best = forward(model, image, hidden, scores);
+    float highest = scores[best];
+    float total = 0;
+    for (int kind = 0; kind < CLASSES; kind++)
+        total += expf(scores[kind] - highest);
+
+    float hidden_error[HIDDEN] = {0};
+    for (int kind = 0; kind < CLASSES; kind++) {
+        float error = expf(scores[kind] - highest) / total - (kind == label ? 1.0F : 0.0F);
+        gradient->output_bias[kind] += error;
+        add_scaled(gradient->output[kind], hidden, error);
+        add_scaled(hidden_error, model->output[kind], error);
+    }
+    for (int unit = 0; unit < HIDDEN; unit++)
+        hidden_error[unit] = hidden[unit] > 0 ? hidden_error[unit] : 0;
+    add_scaled(gradient->hidden_bias, hidden_error, 1);
+    for (int pixel = 0; pixel < PIXELS; pixel++)
+        if (image[pixel])
+            add_scaled(gradient->hidden[pixel], hidden_error, (float)image[pixel] / 255);
+    return logf(total) + highest - scores[label];
+}

@@ -1,0 +1,42 @@
+#include <gradbus.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "peer.h"
+
+static gradbus_client *client;
+static gradbus_group *group;
+
+static void require(int status) {
+    if (status < 0) {
+        fprintf(stderr, "%s\n", gradbus_last_error());
+        exit(EXIT_FAILURE);
+    }
+}
+
+void peer_start(int *rank, int *ranks) {
+    require(gradbus_connect(NULL, &client));
+    require(gradbus_join(client, NULL, &group));
+    *rank = gradbus_rank(group);
+    *ranks = gradbus_size(group);
+}
+
+float *peer_allocate(size_t bytes) {
+    void *buffer = NULL;
+    if (getenv("BENCH_ORDINARY_MEMORY"))
+        return aligned_alloc(4096, bytes);
+    require(gradbus_alloc(client, bytes, GRADBUS_HOST, &buffer));
+    return buffer;
+}
+
+void peer_sum_in_place(float *data, size_t count) {
+    require(gradbus_allreduce(group, data, data, count, GRADBUS_F32, GRADBUS_SUM, NULL));
+}
+
+void peer_barrier(void) {
+    require(gradbus_barrier(group, NULL));
+}
+
+void peer_stop(void) {
+    gradbus_disconnect(client);
+}

@@ -127,8 +127,8 @@ int site_open(struct site *site, uint32_t ranks, uint32_t max_restarts) {
 void site_close(struct site *site) {
     if (!site->daemon)
         return;
-    kill(site->daemon, LAUNCH_RELEASE_SIGNAL);
     kill(site->daemon, SIGCONT);
+    kill(site->daemon, LAUNCH_RELEASE_SIGNAL);
     uint64_t deadline_ns = clock_now_ns() + DAEMON_EXIT_NS;
     while (waitpid(site->daemon, NULL, WNOHANG) == 0 && clock_now_ns() < deadline_ns)
         usleep(500);

@@ -38,3 +38,7 @@ add_dependencies(harness gradbusd)
 foreach(name bad_input collectives failure garbage groups memory process requests threads)
   gradbus_test(system ${name} harness)
 endforeach()
+
+# For the tests in command/, which pytest runs.
+add_executable(probe command/probe.c)
+target_link_libraries(probe PRIVATE gradbus)

@@ -57,12 +57,13 @@ static void daemon_start(const char *flag) {
 
 void daemon_signal(int number) {
     int status;
+    /* First, since it would cancel the stop with which LeakSanitizer halts an exiting process. */
+    kill(daemon_pid, SIGCONT);
     kill(daemon_pid, number);
     if (number == SIGSTOP)
         waitpid(daemon_pid, &status, WUNTRACED);
     if (number != SIGKILL && number != SIGTERM)
         return;
-    kill(daemon_pid, SIGCONT);
     AWAIT(waitpid(daemon_pid, &status, WNOHANG) == daemon_pid);
     REQUIRE_THAT(number == SIGKILL || status == 0, "the daemon ended with %#x:\n%s", status,
                  read_log());

@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# Sourced by the other scripts.
+
+build_packages=(gcc libc6-dev make cmake pkgconf liburing-dev libnuma-dev libjansson-dev
+    zlib1g-dev dataset-fashion-mnist)
+
+# Installs the packages that building needs, and those named, where they are missing.
+install_packages() {
+    local package missing=() as_root=()
+    if ! command -v dpkg-query >/dev/null; then
+        echo "This is not Debian, so see to these yourself: ${build_packages[*]} $*" >&2
+        return
+    fi
+    for package in "${build_packages[@]}" "$@"; do
+        if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed* ]]; then
+            missing+=("$package")
+        fi
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    echo "Installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Configures and builds a directory. The other arguments go to CMake.
+build() {
+    cmake -S . -B "$@" >/dev/null
+    cmake --build "$1" --parallel "$(nproc)" >/dev/null
+}

@@ -1,0 +1,87 @@
+"""The built programs, and ways to run and watch them."""
+
+import contextlib
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("GRADBUS_BUILD", ROOT / "build-test/plain"))
+GRADBUS = BUILD / "bin/gradbus"
+GRADBUSD = BUILD / "bin/gradbusd"
+PROBE = BUILD / "tests/probe"
+# Only there to turn a hang into a failure.
+PATIENCE = 120
+
+
+def run(*command, status=0, **variables):
+    """Returns standard output and standard error together."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=environment(variables),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=PATIENCE,
+        check=False,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def environment(variables):
+    return os.environ | {name: str(value) for name, value in variables.items()}
+
+
+def finish(process, status=0):
+    process.stdin.close()
+    output = process.stdout.read()
+    assert process.wait(PATIENCE) == status, output
+    return output
+
+
+def read_until(process, text):
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if text in line:
+            return "".join(lines)
+    raise AssertionError(f"no {text!r} in {''.join(lines)!r}")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def own_processes(name=None):
+    """Live processes that this test started, at any remove, found by a variable they inherit."""
+    mark = f"TEST_MARK={os.environ['TEST_MARK']}".encode()
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_own = mark in (path / "environ").read_bytes().split(b"\0")
+            if is_own and name in (None, (path / "comm").read_text().strip()):
+                found.append(int(path.name))
+    return found
+
+
+def is_gone(pid):
+    try:
+        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+
+
+def unshare(*flags):
+    """The start of a command in new namespaces. Skips the test where they cannot be had."""
+    command = ["unshare", *([] if os.geteuid() == 0 else ["--map-root-user"]), *flags]
+    if subprocess.run([*command, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("this user may not create namespaces here")
+    return command

@@ -23,10 +23,5 @@ static inline void file_close(FILE **file) {
         fclose(*file);
 }
 
-static inline void memory_free(void *pointer_to_pointer) {
-    free(*(void **)pointer_to_pointer);
-}
-
 #define CLEANUP_CLOSE __attribute__((cleanup(fd_close)))
 #define CLEANUP_FCLOSE __attribute__((cleanup(file_close)))
-#define CLEANUP_FREE __attribute__((cleanup(memory_free)))

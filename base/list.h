@@ -44,6 +44,8 @@ static inline struct list *list_pop(struct list *head) {
 }
 
 /* The body may remove the current link, but no other. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `link` is being declared
 #define LIST_FOR_EACH(link, head)                                                         \
     for (struct list *link = (head)->next, *link##_next = (link)->next; (link) != (head); \
          (link) = link##_next, link##_next = (link)->next)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -78,7 +78,8 @@ static void finish(struct relay *relay) {
     }
     fd_close(&relay->from);
     free(relay->held);
-    *relay = (struct relay){.from = -1};
+    relay->held = NULL;
+    relay->capacity = 0;
 }
 
 static bool make_room(struct relay *relay) {

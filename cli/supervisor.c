@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 
 #include "base/cleanup.h"
-#include "base/text.h"
+#include "base/rank_set.h"
 #include "cli/relay.h"
 #include "cli/site.h"
 
@@ -33,8 +33,7 @@ struct rank {
 struct supervisor {
     const struct launch *launch;
     struct site site;
-    struct rank *ranks;
-    struct pollfd *watches; /* each rank's streams, then the signals */
+    struct rank ranks[MAX_RANKS];
     uint32_t running, failures;
     int signals;
     struct outlet outlets[STREAMS];
@@ -231,7 +230,7 @@ static void on_time(struct supervisor *supervisor) {
 
 static void wait_once(struct supervisor *supervisor) {
     size_t streams = (size_t)supervisor->launch->ranks * STREAMS;
-    struct pollfd *watches = supervisor->watches;
+    struct pollfd watches[MAX_RANKS * STREAMS + 1];
     for (size_t at = 0; at < streams; at++)
         watches[at] =
             (struct pollfd){supervisor->ranks[at / STREAMS].output[at % STREAMS].from, POLLIN, 0};
@@ -285,17 +284,9 @@ static int start_all(struct supervisor *supervisor) {
 }
 
 int supervisor_run(const struct launch *launch) {
-    CLEANUP_FREE struct rank *ranks = calloc(launch->ranks, sizeof *ranks);
-    CLEANUP_FREE struct pollfd *watches =
-        calloc((size_t)launch->ranks * STREAMS + 1, sizeof *watches);
-    if (!ranks || !watches) {
-        perror(launch->name);
-        return EXIT_FAILURE;
-    }
     struct supervisor supervisor = {
         .launch = launch,
-        .ranks = ranks,
-        .watches = watches,
+
         .verdict_ns = NEVER,
         .terminate_ns = NEVER,
         .kill_ns = NEVER,

@@ -24,7 +24,7 @@ void plan_init(struct plan *plan, const struct descriptor *call, uint32_t ranks,
     }
     uint64_t limit = piece_limit(ranks, staged);
     plan->piece_bytes = MIN(limit, round_up(plan->cell_bytes, CACHE_LINE_BYTES));
-    plan->rounds = divide_up(plan->cell_bytes, plan->piece_bytes);
+    plan->rounds = divide_up(plan->cell_bytes, limit);
 }
 
 uint64_t plan_piece_bytes(const struct plan *plan, uint32_t cell, uint64_t round) {

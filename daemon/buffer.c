@@ -192,6 +192,9 @@ void buffer_review_quarantine(struct job *job) {
     }
     loop_timer_stop(&job->quarantine_review);
     /* Newest first, which removes each range from the end of its map. */
-    while (!list_is_empty(&job->quarantine))
-        release(CONTAINER_OF(job->quarantine.previous, struct buffer, link));
+    for (struct list *link = job->quarantine.previous, *earlier; link != &job->quarantine;
+         link = earlier) {
+        earlier = link->previous;
+        release(CONTAINER_OF(link, struct buffer, link));
+    }
 }

@@ -318,7 +318,7 @@ int rendezvous_apply(struct client *client, struct member *parent,
         return ERROR_NO_MEMORY();
     int status = parent ? find_successor(parent, request->type, &rendezvous)
                         : find_join(client, request, &rendezvous);
-    if (status < 0) {
+    if (status < 0 || !rendezvous) {
         free(applicant);
         return status;
     }

@@ -53,7 +53,7 @@ static char **environment_without_preload(void) {
 }
 
 int launch_daemon(int listener, bool embedded, pid_t *pid) {
-    CLEANUP_FREE char **environment = environment_without_preload();
+    char **environment = environment_without_preload();
     if (!environment)
         return ERROR_NO_MEMORY();
     char path[PATH_MAX + 64];
@@ -80,6 +80,7 @@ int launch_daemon(int listener, bool embedded, pid_t *pid) {
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
     if (!number)
         number = posix_spawnp(pid, program, &actions, &attributes, arguments, environment);
+    free(environment);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     if (!number)

@@ -1,13 +1,13 @@
 /* The command line of `gradbus bench`. The short flags are those of nccl-tests. */
-#include <getopt.h>
-#include <string.h>
-
-#include "base/cleanup.h"
 #include "base/parse.h"
 #include "cli/bench/bench.h"
 #include "cli/commands.h"
 #include "cli/supervisor.h"
 #include "shm/place.h"
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 static const char usage[] =
     "Usage: gradbus bench [OPERATION] [OPTION]...\n"
@@ -194,9 +194,10 @@ static int parse(struct request *request, int argc, char **argv) {
 }
 
 static int launch_ranks(uint32_t ranks, int argc, char **argv) {
-    CLEANUP_FREE char *self = realpath("/proc/self/exe", NULL);
-    CLEANUP_FREE char **command = calloc((size_t)argc + 3, sizeof *command);
-    if (!self || !command) {
+    char self[PATH_MAX];
+    char **command =
+        realpath("/proc/self/exe", self) ? calloc((size_t)argc + 3, sizeof *command) : NULL;
+    if (!command) {
         perror("gradbus bench");
         return EXIT_FAILURE;
     }
@@ -204,8 +205,10 @@ static int launch_ranks(uint32_t ranks, int argc, char **argv) {
     command[1] = argv[0];
     command[2] = "--as-rank";
     memcpy(command + 3, argv + 1, (size_t)(argc - 1) * sizeof *command);
-    return supervisor_run(&(struct launch){
+    int status = supervisor_run(&(struct launch){
         .name = "gradbus bench", .command = command, .ranks = ranks, .grace_ns = DEFAULT_GRACE_NS});
+    free(command);
+    return status;
 }
 
 int command_bench(int argc, char **argv) {

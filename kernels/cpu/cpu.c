@@ -11,7 +11,7 @@
 
 /* A block is still in the first-level cache when it is copied to the other destinations. */
 #define BLOCK_BYTES (8 * KIB)
-enum { SMALLEST_VECTOR_BYTES = 16 };
+enum { SMALLEST_VECTOR_BYTES = 16, MOST_KERNELS = 3 };
 
 static bool always(void) {
     return true;
@@ -38,17 +38,17 @@ static bool has_avx512(void) {
 
 static const struct cpu_kernel avx512 = {"avx512", has_avx512, reducers_avx512};
 static const struct cpu_kernel avx2 = {"avx2", has_avx2, reducers_avx2};
-const struct cpu_kernel *const cpu_kernels[] = {&avx512, &avx2, &portable, NULL};
+const struct cpu_kernel *const cpu_kernels[MOST_KERNELS + 1] = {&avx512, &avx2, &portable, NULL};
 #else
 static const struct cpu_kernel neon = {"neon", always, reducers_neon};
-const struct cpu_kernel *const cpu_kernels[] = {&neon, &portable, NULL};
+const struct cpu_kernel *const cpu_kernels[MOST_KERNELS + 1] = {&neon, &portable, NULL};
 #endif
 
 static const struct cpu_kernel *_Atomic selected = &portable;
 
 int cpu_select(void) {
-    const struct cpu_kernel *usable[ARRAY_LENGTH(cpu_kernels)] = {&portable};
-    const char *names[ARRAY_LENGTH(cpu_kernels)];
+    const struct cpu_kernel *usable[MOST_KERNELS] = {&portable};
+    const char *names[MOST_KERNELS];
     int count = 0;
     for (const struct cpu_kernel *const *kernel = cpu_kernels; *kernel; kernel++) {
         if ((*kernel)->is_supported()) {

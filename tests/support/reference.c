@@ -30,7 +30,7 @@ size_t reference_size(gradbus_dtype dtype) {
 }
 
 static uint64_t ones(int bits) {
-    return bits == 64 ? UINT64_MAX : (UINT64_C(1) << bits) - 1;
+    return UINT64_MAX >> (64 - bits);
 }
 
 uint64_t reference_input(gradbus_dtype dtype, uint64_t seed, uint32_t rank, uint64_t index) {

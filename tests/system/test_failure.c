@@ -149,6 +149,7 @@ static float *trap;
 
 static void stop_in_the_trap(__attribute__((unused)) int number) {
     raise(SIGSTOP);
+    // NOLINTNEXTLINE(bugprone-signal-handler): a plain system call
     mprotect(trap, sizeof(float[TRAP_FLOATS]), PROT_READ | PROT_WRITE);
 }
 

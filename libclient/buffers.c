@@ -25,6 +25,19 @@ struct buffer {
     struct suspect *suspects;
 };
 
+/* Rises whenever any buffer of the process stops being usable. */
+static _Atomic uint64_t withdrawals = 1;
+
+/* The buffer that this thread last checked, which is still good if there has been none since. */
+static _Thread_local struct {
+    uint64_t withdrawals;
+    struct range range;
+} last_checked;
+
+static void count_withdrawal(void) {
+    atomic_fetch_add_explicit(&withdrawals, 1, memory_order_relaxed);
+}
+
 void buffers_init(struct buffers *buffers, struct connection *connection) {
     *buffers = (struct buffers){
         .connection = connection,
@@ -34,6 +47,7 @@ void buffers_init(struct buffers *buffers, struct connection *connection) {
 }
 
 void buffers_free_all(struct buffers *buffers) {
+    count_withdrawal();
     for (size_t index = 0; index < buffers->by_address.count; index++)
         buffer_release(CONTAINER_OF(buffers->by_address.ranges[index], struct buffer, range));
     range_map_deinit(&buffers->by_address);
@@ -143,8 +157,26 @@ static int check_use(struct buffer *buffer, const void *address, uint64_t bytes)
                               "overwritten it; fill it again and repeat the call");
 }
 
-int buffers_hold(struct buffers *buffers, const void *address, uint64_t bytes, struct buffer **held,
-                 uint64_t *place) {
+int buffers_check(struct buffers *buffers, const void *address, uint64_t bytes) {
+    if (!touches_arena(buffers, (uintptr_t)address, bytes))
+        return 0;
+    uint64_t seen = atomic_load_explicit(&withdrawals, memory_order_relaxed);
+    if (last_checked.withdrawals == seen &&
+        range_holds(&last_checked.range, (uintptr_t)address, bytes))
+        return 0;
+    pthread_mutex_lock(&buffers->lock);
+    struct buffer *buffer = find(buffers, address);
+    int status = check_use(buffer, address, bytes);
+    if (status == 0) {
+        last_checked.withdrawals = seen;
+        last_checked.range = buffer->range;
+    }
+    pthread_mutex_unlock(&buffers->lock);
+    return status;
+}
+
+NOINLINE int buffers_hold(struct buffers *buffers, const void *address, uint64_t bytes,
+                          struct buffer **held, uint64_t *place) {
     *held = NULL;
     if (!touches_arena(buffers, (uintptr_t)address, bytes))
         return 0;
@@ -179,6 +211,7 @@ void buffer_release(struct buffer *buffer) {
 void buffer_quarantine(struct buffer *buffer, gradbus_group *group) {
     struct suspect *suspect = malloc(sizeof *suspect);
     pthread_mutex_lock(&buffer->owner->lock);
+    count_withdrawal();
     buffer->is_quarantined = true;
     buffer->is_beyond_reclaim |= !suspect;
     if (suspect) {
@@ -271,6 +304,7 @@ int gradbus_free(gradbus_client *client, void *address) {
     if (status < 0)
         return status;
     range_map_remove(&client->buffers.by_address, &buffer->range);
+    count_withdrawal();
     pthread_mutex_unlock(&client->buffers.lock);
     buffer_release(buffer);
     return 0;

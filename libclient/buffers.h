@@ -30,6 +30,8 @@ void buffers_deinit(struct buffers *buffers);
 int buffers_hold(struct buffers *buffers, const void *address, uint64_t bytes,
                  struct buffer **buffer, uint64_t *place);
 void buffer_release(struct buffer *buffer);
+/* Fails as buffers_hold does, but holds nothing, and as a rule takes no lock. */
+int buffers_check(struct buffers *buffers, const void *address, uint64_t bytes);
 
 /* A late worker of that failed group may still write to the buffer. */
 void buffer_quarantine(struct buffer *buffer, gradbus_group *group);

@@ -168,8 +168,10 @@ static void finish(struct channel *channel, int status, const char *cause) {
         struct text text = {0};
         match_name_operation(&channel->map, operation->sequence, collective->descriptor.kind,
                              &text);
+        /* A timeout's text starts with the name of the operation that ran into it. */
+        bool is_named = strncmp(cause, text.chars, text.length) == 0;
         text_append(&text, ": %s", cause);
-        text_copy(collective->text, text.chars, sizeof collective->text);
+        text_copy(collective->text, is_named ? cause : text.chars, sizeof collective->text);
     }
     operation_begin(operation, operation->sequence + 1);
     channel->staging = (struct staging){0};
@@ -260,7 +262,7 @@ bool channel_advance(struct channel *channel, bool works) {
 
 void channel_fail_all(struct channel *channel, bool quarantines) {
     struct failure failure;
-    roster_read_failure(channel->map.roster, &failure);
+    group_read_failure(channel->group, &failure);
     for (const struct collective *collective; (collective = channel_oldest(channel));) {
         if (quarantines && collective->buffers[RECV] && channel->unpublished != &collective->link)
             buffer_quarantine(collective->buffers[RECV], channel->group);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "collective/eager.h"
 #include "libclient/options.h"
 #include "libclient/progress.h"
 
@@ -44,8 +45,13 @@ static enum refusal check_side(gradbus_group *group, struct collective *collecti
                      side_names[side], (const void *)address, dtype_names[descriptor->dtype]);
     if ((uintptr_t)address + bytes < bytes)
         return ERROR(REFUSAL_RANGE, "%s runs past the end of memory", side_names[side]);
-    int status = buffers_hold(&group->client->buffers, address, bytes, &collective->buffers[side],
-                              side == SEND ? &descriptor->send : &descriptor->recv);
+    struct buffers *buffers = &group->client->buffers;
+    /* A rank that expects to compute its own result need not share its memory. */
+    bool is_private = collective->mode == COLLECTIVE_BLOCKING && group->client->assists &&
+                      eager_fits(descriptor, group->roster.size);
+    int status = is_private ? buffers_check(buffers, address, bytes)
+                            : buffers_hold(buffers, address, bytes, &collective->buffers[side],
+                                           side == SEND ? &descriptor->send : &descriptor->recv);
     if (status < 0)
         return ERROR(status == GRADBUS_EQUARANTINED ? REFUSAL_QUARANTINE : REFUSAL_RANGE, "%s: %s",
                      side_names[side], error_text());
@@ -153,7 +159,6 @@ NOINLINE static int start(struct collective *described, gradbus_request **reques
     }
     memcpy(collective, described, offsetof(struct collective, status));
     collective->request = (gradbus_request){group->client, advance};
-    collective->mode = COLLECTIVE_NON_BLOCKING;
     group_ref(group);
     *request = &collective->request;
     progress_submit(collective->channel, collective);
@@ -188,7 +193,7 @@ FLATTEN static int call_collective(gradbus_group *group, const struct arguments 
         status = find_channel(group, arguments->kind, &call, &collective);
     if (status < 0)
         return status;
-    collective.mode = COLLECTIVE_BLOCKING;
+    collective.mode = call.request ? COLLECTIVE_NON_BLOCKING : COLLECTIVE_BLOCKING;
     collective.buffers[SEND] = collective.buffers[RECV] = NULL;
     atomic_init(&collective.is_done, false);
     enum refusal refusal =

@@ -121,9 +121,17 @@ void group_watch_daemon(gradbus_group *group) {
         group_fail(group, status, error_text(), NULL);
 }
 
+void group_read_failure(const gradbus_group *group, struct failure *failure) {
+    roster_read_failure(&group->roster, failure);
+    size_t length = strlen(failure->text);
+    if (failure->status == GRADBUS_EPEER_LOST)
+        text_copy(failure->text + length, "; the others can go on with gradbus_shrink",
+                  sizeof failure->text - length);
+}
+
 NOINLINE int group_failure(const gradbus_group *group) {
     struct failure failure;
-    roster_read_failure(&group->roster, &failure);
+    group_read_failure(group, &failure);
     return ERROR(failure.status, "%s", failure.text);
 }
 

@@ -39,6 +39,8 @@ void group_fail(gradbus_group *group, int status, const char *text, const struct
 int group_fail_here(gradbus_group *group, int status);
 /* Fails the group if the daemon is lost. */
 void group_watch_daemon(gradbus_group *group);
+/* A failed group's record, with advice for the caller. */
+void group_read_failure(const gradbus_group *group, struct failure *failure);
 /* Makes a failed group's cause this thread's last error, and returns its status. */
 int group_failure(const gradbus_group *group);
 void group_warn(gradbus_group *group, const char *text);

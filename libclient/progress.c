@@ -104,10 +104,12 @@ static void watch_stall(struct channel *channel, const struct collective *awaite
     struct text text = {0};
     describe_stall(channel, stall->waited_ns, &blamed, &text);
     stall->has_warned = true;
-    if (has_timed_out)
-        group_fail(channel->group, GRADBUS_ETIMEOUT, text.chars, &blamed);
-    else
+    if (!has_timed_out) {
         group_warn(channel->group, text.chars);
+        return;
+    }
+    text_append(&text, "; if that is only slow, raise GRADBUS_TIMEOUT");
+    group_fail(channel->group, GRADBUS_ETIMEOUT, text.chars, &blamed);
 }
 
 static bool needs_thread(const struct channel *channel) {

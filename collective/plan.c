@@ -22,17 +22,14 @@ void plan_init(struct plan *plan, const struct descriptor *call, uint32_t ranks,
         plan->cell_bytes = MAX(share, MIN_CELL_BYTES);
         plan->lanes = (uint32_t)divide_up(plan->block_bytes, plan->cell_bytes);
     }
-    uint64_t limit = piece_limit(ranks, staged);
-    plan->piece_bytes = MIN(limit, round_up(plan->cell_bytes, CACHE_LINE_BYTES));
-    plan->rounds = divide_up(plan->cell_bytes, limit);
+    plan->rounds = 1 + (plan->cell_bytes - 1) / piece_limit(ranks, staged);
+    plan->piece_bytes = round_up(divide_up(plan->cell_bytes, plan->rounds), CACHE_LINE_BYTES);
 }
 
 uint64_t plan_piece_bytes(const struct plan *plan, uint32_t cell, uint64_t round) {
-    uint64_t cell_bytes = plan->cell_bytes;
-    if (plan->shape->layout[SEND] == LAYOUT_SLICED)
-        cell_bytes = MIN(cell_bytes, plan->block_bytes - cell * plan->cell_bytes);
-    uint64_t before = round * plan->piece_bytes;
-    return before < cell_bytes ? MIN(plan->piece_bytes, cell_bytes - before) : 0;
+    bool is_sliced = plan->shape->layout[SEND] == LAYOUT_SLICED;
+    uint64_t before = is_sliced ? plan_offset(plan, SEND, cell, round) : round * plan->piece_bytes;
+    return before < plan->block_bytes ? MIN(plan->piece_bytes, plan->block_bytes - before) : 0;
 }
 
 uint32_t plan_lane_of(const struct plan *plan, uint32_t rank, uint32_t cell, uint64_t round) {

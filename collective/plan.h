@@ -30,14 +30,19 @@ static inline bool plan_has_cell(const struct plan *plan, enum side side, uint32
            (plan->shape->layout[side] != LAYOUT_OWN_CELL || cell == rank);
 }
 
-/* Where a piece starts in the buffer of a rank that has the cell. */
+/* Where a piece starts in the buffer of a rank that has the cell.
+ *
+ * A sliced buffer's cells are interleaved, and its rounds run from the end to the start. What was
+ * written last is then read first, while it is still in the cache. */
 static inline uint64_t plan_offset(const struct plan *plan, enum side side, uint32_t cell,
                                    uint64_t round) {
-    uint64_t cells_before = plan->shape->layout[side] == LAYOUT_OWN_CELL ? 0 : cell;
-    return cells_before * plan->cell_bytes + round * plan->piece_bytes;
+    enum layout layout = plan->shape->layout[side];
+    if (layout == LAYOUT_SLICED)
+        return ((plan->rounds - 1 - round) * plan->lanes + cell) * plan->piece_bytes;
+    return (layout == LAYOUT_ALL_CELLS ? cell * plan->block_bytes : 0) + round * plan->piece_bytes;
 }
 
-/* A piece's length. The last cell of a sliced buffer may run out before the last round. */
+/* A piece's length. Those at the end of a buffer may be short, or empty. */
 uint64_t plan_piece_bytes(const struct plan *plan, uint32_t cell, uint64_t round);
 
 /* The lane that handles a rank's cell in that round. */

@@ -11,15 +11,17 @@
 static void check_cover(const struct descriptor *call, uint32_t ranks, bool staged) {
     struct plan plan;
     plan_init(&plan, call, ranks, staged);
+    bool is_sliced = plan.shape->layout[RECV] == LAYOUT_SLICED;
     uint64_t covered = 0;
-    for (uint32_t cell = 0; cell < plan.lanes; cell++) {
-        for (uint64_t round = 0; round < plan.rounds; round++) {
-            uint64_t bytes = plan_piece_bytes(&plan, cell, round);
-            assert_true(!bytes || plan_offset(&plan, RECV, cell, round) == covered);
-            assert_true(!staged || cell * plan.piece_bytes + bytes <= STAGING_SLOT_BYTES);
-            assert_int_equal(bytes % dtype_size(call->dtype), 0);
-            covered += bytes;
-        }
+    /* In the order of their addresses. */
+    for (uint64_t piece = 0; piece < plan.lanes * plan.rounds; piece++) {
+        uint32_t cell = (uint32_t)(is_sliced ? piece % plan.lanes : piece / plan.rounds);
+        uint64_t round = is_sliced ? plan.rounds - 1 - piece / plan.lanes : piece % plan.rounds;
+        uint64_t bytes = plan_piece_bytes(&plan, cell, round);
+        assert_true(!bytes || plan_offset(&plan, RECV, cell, round) == covered);
+        assert_true(!staged || cell * plan.piece_bytes + bytes <= STAGING_SLOT_BYTES);
+        assert_int_equal(bytes % dtype_size(call->dtype), 0);
+        covered += bytes;
     }
     assert_true(plan.lanes <= ranks);
     assert_int_equal(covered, shape_bytes(call, RECV, ranks));

@@ -16,8 +16,8 @@ enum {
     RING_ENTRIES = 64,
     INLINE_BYTES = 336,
     EAGER_BYTES = 4 << 10,
-    STAGING_SLOTS = 4,
-    STAGING_SLOT_BYTES = 128 << 10,
+    STAGING_SLOTS = 2,
+    STAGING_SLOT_BYTES = 256 << 10,
 };
 
 /* Every counter starts just below its wrap, so that each run crosses it early. Every entry has

@@ -1,5 +1,5 @@
 /* Builds the table REDUCERS from one_type.h. The including file has included vectors.h, and may
- * name its own 16-bit conversions in F16_WIDEN, F16_NARROW, BF16_WIDEN and BF16_NARROW.
+ * name its own f16 conversions in F16_WIDEN and F16_NARROW.
  */
 #include <stdbool.h>
 #include <string.h>
@@ -9,10 +9,6 @@
 #ifndef F16_WIDEN
 #define F16_WIDEN f16_widen
 #define F16_NARROW f16_narrow
-#endif
-#ifndef BF16_WIDEN
-#define BF16_WIDEN bf16_widen
-#define BF16_NARROW bf16_narrow
 #endif
 
 #define NAME f16
@@ -27,8 +23,9 @@
 #define STORED uint16_t
 #define VALUE float
 #define FLOAT_BITS int32_t
-#define WIDEN BF16_WIDEN
-#define NARROW BF16_NARROW
+#define WIDEN bf16_widen
+#define NARROW bf16_narrow
+#define PAIRS
 #include "kernels/cpu/one_type.h"
 
 #define NAME f32

@@ -7,7 +7,5 @@
 #define F16_WIDEN(stored) ((floats)_mm512_cvtph_ps((__m256i)(stored)))
 #define F16_NARROW(value) \
     ((halves)_mm512_maskz_cvtps_ph(0xffff, (__m512)(value), _MM_FROUND_TO_NEAREST_INT))
-#define BF16_WIDEN(stored) ((floats)((words)_mm512_cvtepu16_epi32((__m256i)(stored)) << 16))
-#define BF16_NARROW(value) ((halves)_mm512_cvtepi32_epi16((__m512i)bf16_round(value)))
 #define REDUCERS reducers_avx512
 #include "kernels/cpu/all_types.h"

@@ -5,7 +5,5 @@
 
 #define F16_WIDEN(stored) ((floats)vcvt_f32_f16(vreinterpret_f16_u16((uint16x4_t)(stored))))
 #define F16_NARROW(value) ((halves)vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)(value))))
-#define BF16_WIDEN(stored) ((floats)vshll_n_u16((uint16x4_t)(stored), 16))
-#define BF16_NARROW(value) ((halves)vmovn_u32((uint32x4_t)bf16_round(value)))
 #define REDUCERS reducers_neon
 #include "kernels/cpu/all_types.h"

@@ -5,6 +5,7 @@
  *   FLOAT_BITS  for floats: the signed integer of VALUE's size
  *   WRAPPING    for integers: the unsigned integer of VALUE's size
  *   STORED      the type in memory, if it is not VALUE; WIDEN and NARROW convert vectors
+ *   PAIRS       defined for bf16, which is the upper half of an f32
  */
 #define PASTE(a, b) a##_##b
 #define EXPAND(a, b) PASTE(a, b)
@@ -72,10 +73,36 @@ INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t sources) {
 
 #endif
 
-INLINE VALUES OWN(load)(const char *base, size_t index) {
+/* With PAIRS, a word holds two elements. The even ones go to one vector and the odd ones to the
+ * next, which takes no shuffles. */
+INLINE VALUES OWN(load)(const char *from, size_t v, size_t vectors) {
+#ifdef PAIRS
+    if (vectors > 1) {
+        words both;
+        memcpy(&both, from + v / 2 * sizeof both, sizeof both);
+        return (VALUES)(v % 2 ? both & 0xffff0000 : both << 16);
+    }
+#endif
+    (void)vectors;
     OWN(stored) stored;
-    memcpy(&stored, base + index * sizeof(STORED), sizeof stored);
+    memcpy(&stored, from + v * sizeof stored, sizeof stored);
     return WIDEN(stored);
+}
+
+/* Called for each vector in turn. */
+INLINE void OWN(store)(char *to, const VALUES *values, size_t v, size_t vectors) {
+#ifdef PAIRS
+    if (vectors > 1) {
+        if (v % 2) {
+            words both = bf16_round(values[v - 1]) | bf16_round(values[v]) << 16;
+            memcpy(to + v / 2 * sizeof both, &both, sizeof both);
+        }
+        return;
+    }
+#endif
+    (void)vectors;
+    OWN(stored) stored = NARROW(values[v]);
+    memcpy(to + v * sizeof stored, &stored, sizeof stored);
 }
 
 /* Takes `vectors` vectors at a time through all sources, so that the sums stay in registers. */
@@ -84,19 +111,21 @@ INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t en
     const char *const *sources = task->sources;
     const uint32_t source_count = task->source_count;
     for (; end - at >= vectors * WIDTH; at += vectors * WIDTH) {
+        size_t offset = at * sizeof(STORED);
         VALUES sums[UNROLL];
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; v++)
-            sums[v] = OWN(load)(sources[0], at + v * WIDTH);
+            sums[v] = OWN(load)(sources[0] + offset, v, vectors);
         for (uint32_t source = 1; source < source_count; source++) {
 #pragma GCC unroll 4
             for (size_t v = 0; v < vectors; v++)
-                sums[v] = OWN(combine)(sums[v], OWN(load)(sources[source], at + v * WIDTH), op);
+                sums[v] =
+                    OWN(combine)(sums[v], OWN(load)(sources[source] + offset, v, vectors), op);
         }
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; v++) {
-            OWN(stored) stored = NARROW(OWN(finish)(sums[v], op, source_count));
-            memcpy(to + (at + v * WIDTH) * sizeof(STORED), &stored, sizeof stored);
+            sums[v] = OWN(finish)(sums[v], op, source_count);
+            OWN(store)(to + offset, sums, v, vectors);
         }
     }
     return at;
@@ -131,3 +160,4 @@ static size_t OWN(reduce)(const struct task *task, char *to, size_t first, size_
 #undef STORED
 #undef WIDEN
 #undef NARROW
+#undef PAIRS

@@ -32,7 +32,8 @@ gradbus_test(unit base base)
 gradbus_test(unit decisions daemon)
 
 add_library(harness STATIC system/harness.c system/exercise.c)
-target_compile_definitions(harness PRIVATE GRADBUSD="$<TARGET_FILE:gradbusd>")
+target_compile_definitions(harness PRIVATE GRADBUSD="$<TARGET_FILE:gradbusd>"
+                           SYSTEM_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/system")
 target_link_libraries(harness PUBLIC gradbus reference shm)
 add_dependencies(harness gradbusd)
 foreach(name bad_input collectives failure garbage groups memory process requests threads)

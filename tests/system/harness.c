@@ -49,6 +49,7 @@ static void daemon_start(const char *flag) {
     daemon_pid = fork_child();
     if (daemon_pid == 0) {
         dup2(log_fd, STDERR_FILENO);
+        setenv("TSAN_OPTIONS", "halt_on_error=1 suppressions=" SYSTEM_TESTS "/daemon.tsan", 1);
         execl(GRADBUSD, "gradbusd", "--engines=3", "--socket", address, flag, NULL);
         _exit(1);
     }

@@ -12,7 +12,10 @@ struct worker {
     uint32_t channel;
 };
 
+static pthread_barrier_t all_ready;
+
 static void run_workers(struct worker *workers, void *(*run)(void *)) {
+    pthread_barrier_init(&all_ready, NULL, THREADS);
     for (uint32_t index = 0; index < THREADS; index++)
         REQUIRE(pthread_create(&workers[index].thread, NULL, run, &workers[index]) == 0);
     for (uint32_t index = 0; index < THREADS; index++)
@@ -29,6 +32,8 @@ static void run_on_one_group(struct rank *self, void *(*run)(void *)) {
 static void *exercise(void *argument) {
     const struct worker *worker = argument;
     struct gym gym = gym_open(worker->client, worker->group, (size_t)THREADS * CELL_BYTES);
+    /* No buffer is then handed from one thread to another by way of the daemon, unseen. */
+    pthread_barrier_wait(&all_ready);
     for (uint64_t round = 0; round < ROUNDS; round++) {
         struct exercise drawn = exercise_draw(random_mix(worker->channel, round), CELL_BYTES);
         drawn.channel = worker->channel;

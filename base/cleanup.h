@@ -1,6 +1,7 @@
 /* Variables that release their resource when they go out of scope. */
 #pragma once
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -16,6 +17,15 @@ static inline int fd_take(int *fd) {
     int taken = *fd;
     *fd = -1;
     return taken;
+}
+
+/* In a process with a standard stream closed, a descriptor in its place would get the prints. */
+static inline int fd_avoid_streams(int fd) {
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(fd);
+    return moved;
 }
 
 static inline void file_close(FILE **file) {

@@ -1,6 +1,8 @@
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/version.h"
@@ -26,7 +28,17 @@ static void print_usage(FILE *stream) {
     fputs("\nEach command takes --help. 'gradbus --version' prints the version.\n", stream);
 }
 
+/* Otherwise the next descriptors to be opened would take their place. */
+static void fill_closed_streams(void) {
+    int fd;
+    do
+        fd = open("/dev/null", O_RDWR);
+    while (fd >= 0 && fd <= STDERR_FILENO);
+    close(fd);
+}
+
 int main(int argc, char **argv) {
+    fill_closed_streams();
     const char *name = argc > 1 ? argv[1] : "";
     for (size_t index = 0; index < ARRAY_LENGTH(commands); index++)
         if (strcmp(name, commands[index].name) == 0)

@@ -2,8 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
-#include <poll.h>
 #include <string.h>
 
 #include "base/cleanup.h"
@@ -14,39 +12,19 @@
 #define LONGEST_LINE_BYTES (4 * MIB)
 /* Enough to empty a pipe, without following for ever a process that the rank left behind. */
 enum { LAST_READS = 128 };
-enum { LAST_WAIT_MS = 1000 };
 
-int relay_open(struct relay *relay, struct outlet *to, const char *tag) {
+int relay_open(struct relay *relay, struct outlet *outlet, int to, const char *tag) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
         return -1;
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    *relay = (struct relay){.from = ends[0], .to = to};
+    *relay = (struct relay){.from = ends[0], .to = to, .outlet = outlet};
     snprintf(relay->tag, sizeof relay->tag, "%s", tag);
     return ends[1];
 }
 
-/* False if the output is to be dropped, because the job is stopping and nobody reads. */
-static bool await_room(struct outlet *outlet) {
-    struct pollfd watches[] = {{outlet->fd, POLLOUT, 0}, {outlet->stop_signals, POLLIN, 0}};
-    if (!outlet->is_stopping && poll(watches, 2, -1) > 0 && watches[0].revents)
-        return true;
-    outlet->is_stuck = poll(watches, 1, outlet->is_stuck ? 0 : LAST_WAIT_MS) == 0;
-    return !outlet->is_stuck;
-}
-
-/* If the reader has gone, the rank finds its pipe broken, as it would with no relay. */
 static void put(struct relay *relay, const char *bytes, size_t length) {
-    while (length && await_room(relay->to)) {
-        ssize_t written = write(relay->to->fd, bytes, MIN(length, PIPE_BUF));
-        if (written >= 0) {
-            bytes += written;
-            length -= (size_t)written;
-        } else if (errno != EAGAIN && errno != EINTR) {
-            fd_close(&relay->from);
-            return;
-        }
-    }
+    outlet_put(relay->outlet, relay->to, bytes, length);
 }
 
 static void pass_on(struct relay *relay, size_t length) {
@@ -97,8 +75,11 @@ static bool make_room(struct relay *relay) {
 bool relay_pump(struct relay *relay) {
     if (relay->from < 0)
         return false;
-    ssize_t count =
-        make_room(relay) ? read(relay->from, relay->held + relay->length, READ_BYTES) : 0;
+    /* If the reader has gone, the rank finds its pipe broken, as it would with no relay. */
+    bool is_wanted = relay->outlet->errors[relay->to] != EPIPE;
+    ssize_t count = is_wanted && make_room(relay)
+                        ? read(relay->from, relay->held + relay->length, READ_BYTES)
+                        : 0;
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return false;
     if (count <= 0) {

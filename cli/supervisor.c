@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -13,16 +14,17 @@
 #include "base/rank_set.h"
 #include "cli/relay.h"
 #include "cli/site.h"
+#include "cli/watchdog.h"
 
 #define NEVER UINT64_MAX
 /* A killed rank's peers can fail and exit before the kernel has finished with the rank itself. So
  * the verdict waits this long, and a rank that a signal killed in that time takes the blame. */
-#define VERDICT_NS (100 * NS_PER_MS)
+#define VERDICT_NS (500 * NS_PER_MS)
 #define TERM_TO_KILL_NS (5 * NS_PER_S)
 /* Longer, since a job that is told to stop may want to write a checkpoint. */
 #define SIGNAL_TO_KILL_NS (30 * NS_PER_S)
 
-enum { STREAMS = 2, EXIT_CANNOT_RUN = 127 };
+enum { LAST_OUTPUT_MS = 1000, STREAMS = 2, EXIT_CANNOT_RUN = 127 };
 
 struct rank {
     pid_t pid; /* 0 while it is not running */
@@ -36,15 +38,28 @@ struct supervisor {
     struct rank ranks[MAX_RANKS];
     uint32_t running, failures;
     int signals;
-    struct outlet outlets[STREAMS];
+    struct outlet outlet;
+    struct watchdog watchdog;
     sigset_t first_mask;
     struct rlimit first_descriptor_limit;
 
     struct text first_failure;
     bool was_first_killed;
-    bool is_stopping;
+    bool is_stopping, was_told_to_stop;
     uint64_t verdict_ns, terminate_ns, kill_ns;
 };
+
+PRINTF_LIKE(2, 3) static void say(struct supervisor *supervisor, const char *format, ...) {
+    char message[ERROR_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    struct text line = {0};
+    text_append(&line, "%s: %s", supervisor->launch->name, message);
+    line.chars[line.length] = '\n';
+    outlet_put(&supervisor->outlet, STDERR_FILENO, line.chars, line.length + 1);
+}
 
 static void signal_all(const struct supervisor *supervisor, int number) {
     for (uint32_t rank = 0; rank < supervisor->launch->ranks; rank++) {
@@ -93,22 +108,22 @@ static int start_rank(struct supervisor *supervisor, uint32_t index) {
     char tag[sizeof rank->output->tag] = "";
     if (supervisor->launch->tags_output)
         snprintf(tag, sizeof tag, "[%u] ", index);
-    CLEANUP_CLOSE int out = relay_open(&rank->output[0], &supervisor->outlets[0], tag);
+    CLEANUP_CLOSE int out = relay_open(&rank->output[0], &supervisor->outlet, STDOUT_FILENO, tag);
     CLEANUP_CLOSE int err =
-        out < 0 ? -1 : relay_open(&rank->output[1], &supervisor->outlets[1], tag);
+        out < 0 ? -1 : relay_open(&rank->output[1], &supervisor->outlet, STDERR_FILENO, tag);
     pid_t parent = getpid();
     pid_t pid = err < 0 ? -1 : fork();
     if (pid < 0)
         return ERROR_SYSTEM(errno, "cannot start rank %u", index);
     if (pid == 0)
         become_rank(supervisor, index, parent, (int[]){out, err});
-    rank->pid = pid;
+    rank->pid = supervisor->watchdog.groups[index] = pid;
     supervisor->running++;
     return 0;
 }
 
 static void give_up(struct supervisor *supervisor) {
-    fprintf(stderr, "%s: %s\n", supervisor->launch->name, error_text());
+    say(supervisor, "%s", error_text());
     supervisor->failures++;
     stop_all(supervisor, SIGTERM, TERM_TO_KILL_NS);
 }
@@ -145,7 +160,10 @@ static void record_failure(struct supervisor *supervisor, uint32_t rank, pid_t p
 static void on_rank_end(struct supervisor *supervisor, uint32_t index, int status) {
     struct rank *rank = &supervisor->ranks[index];
     pid_t pid = rank->pid;
-    rank->pid = 0;
+    rank->pid = supervisor->watchdog.groups[index] = 0;
+    /* A wrapper script's trainer would keep its rank. After a signal it may be saving its state. */
+    if (status != 0 && !supervisor->was_told_to_stop)
+        kill(-pid, SIGKILL);
     supervisor->running--;
     for (size_t stream = 0; stream < STREAMS; stream++)
         relay_close(&rank->output[stream]);
@@ -158,9 +176,8 @@ static void on_rank_end(struct supervisor *supervisor, uint32_t index, int statu
     }
     struct text text = {0};
     describe_end(status, &text);
-    fprintf(stderr, "%s: rank %u (pid %d) %s; starting it again (%u of %u)\n",
-            supervisor->launch->name, index, pid, text.chars, ++rank->restarts,
-            supervisor->launch->max_restarts);
+    say(supervisor, "rank %u (pid %d) %s; starting it again (%u of %u)", index, pid, text.chars,
+        ++rank->restarts, supervisor->launch->max_restarts);
     if (start_rank(supervisor, index) < 0)
         give_up(supervisor);
 }
@@ -173,11 +190,8 @@ static void on_child_end(struct supervisor *supervisor, pid_t pid, int status) {
         return;
     struct text text = {0};
     describe_end(status, &text);
-    fprintf(stderr, "%s: the daemon (pid %d) %s\n", supervisor->launch->name, pid, text.chars);
+    say(supervisor, "the daemon (pid %d) %s", pid, text.chars);
     supervisor->site.daemon = 0;
-    /* Restarted ranks then start one between them. */
-    unsetenv("GRADBUS_SOCKET");
-    setenv("GRADBUS_EMBEDDED", "1", 1);
 }
 
 /* Signals merge, but the one that is left names the child that ended first. */
@@ -202,14 +216,14 @@ static void on_signal(struct supervisor *supervisor) {
     } else if (number == SIGUSR1 || number == SIGUSR2 || number == SIGCONT) {
         signal_all(supervisor, number);
     } else {
-        supervisor->outlets[0].is_stopping = supervisor->outlets[1].is_stopping = true;
+        supervisor->was_told_to_stop = true;
         bool insists = supervisor->is_stopping && number == SIGINT;
         stop_all(supervisor, insists ? SIGKILL : number, SIGNAL_TO_KILL_NS);
     }
 }
 
 static void give_verdict(struct supervisor *supervisor) {
-    fprintf(stderr, "%s: %s\n", supervisor->launch->name, supervisor->first_failure.chars);
+    say(supervisor, "%s", supervisor->first_failure.chars);
     supervisor->verdict_ns = NEVER;
 }
 
@@ -218,8 +232,8 @@ static void on_time(struct supervisor *supervisor) {
     if (now_ns >= supervisor->verdict_ns)
         give_verdict(supervisor);
     if (now_ns >= supervisor->terminate_ns && supervisor->running) {
-        fprintf(stderr, "%s: stopping the %u still running (--keep-going would let them run)\n",
-                supervisor->launch->name, supervisor->running);
+        say(supervisor, "stopping the %u still running (--keep-going would let them run)",
+            supervisor->running);
         stop_all(supervisor, SIGTERM, TERM_TO_KILL_NS);
     }
     if (now_ns >= supervisor->kill_ns) {
@@ -229,40 +243,56 @@ static void on_time(struct supervisor *supervisor) {
 }
 
 static void wait_once(struct supervisor *supervisor) {
-    size_t streams = (size_t)supervisor->launch->ranks * STREAMS;
-    struct pollfd watches[MAX_RANKS * STREAMS + 1];
+    struct pollfd watches[2 + MAX_RANKS * STREAMS];
+    watches[0] = (struct pollfd){supervisor->signals, POLLIN, 0};
+    watches[1] = (struct pollfd){outlet_flush(&supervisor->outlet), POLLOUT, 0};
+    /* While the reader is behind, output waits in the ranks' own pipes. */
+    size_t streams = watches[1].fd < 0 ? (size_t)supervisor->launch->ranks * STREAMS : 0;
     for (size_t at = 0; at < streams; at++)
-        watches[at] =
+        watches[2 + at] =
             (struct pollfd){supervisor->ranks[at / STREAMS].output[at % STREAMS].from, POLLIN, 0};
-    watches[streams] = (struct pollfd){supervisor->signals, POLLIN, 0};
     uint64_t deadline_ns = MIN(supervisor->verdict_ns, supervisor->terminate_ns);
-    poll(watches, streams + 1, clock_ms_until(MIN(deadline_ns, supervisor->kill_ns)));
+    poll(watches, 2 + streams, clock_ms_until(MIN(deadline_ns, supervisor->kill_ns)));
     for (size_t at = 0; at < streams; at++)
-        if (watches[at].revents)
+        if (watches[2 + at].revents)
             relay_pump(&supervisor->ranks[at / STREAMS].output[at % STREAMS]);
-    if (watches[streams].revents)
+    if (watches[0].revents)
         on_signal(supervisor);
     on_time(supervisor);
 }
 
+/* Waits for the reader, though not for long once told to stop. */
+static void finish_output(struct supervisor *supervisor) {
+    for (int fd; (fd = outlet_flush(&supervisor->outlet)) >= 0;) {
+        struct pollfd watches[] = {{supervisor->signals, POLLIN, 0}, {fd, POLLOUT, 0}};
+        if (poll(watches, 2, supervisor->was_told_to_stop ? LAST_OUTPUT_MS : -1) == 0)
+            break;
+        on_signal(supervisor);
+    }
+    outlet_deinit(&supervisor->outlet);
+    for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
+        int number = supervisor->outlet.errors[fd];
+        if (number && number != EPIPE) {
+            fprintf(stderr, "%s: output was lost: %s\n", supervisor->launch->name,
+                    strerror(number));
+            supervisor->failures++;
+        }
+    }
+}
+
 static int take_signals(struct supervisor *supervisor) {
-    static const int stopping[] = {SIGINT, SIGTERM, SIGQUIT};
-    static const int others[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD};
+    static const int numbers[] = {SIGINT,  SIGTERM, SIGQUIT, SIGUSR1,
+                                  SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD};
     signal(SIGCHLD, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
     sigset_t signals;
     sigemptyset(&signals);
-    for (size_t index = 0; index < ARRAY_LENGTH(stopping); index++)
-        sigaddset(&signals, stopping[index]);
+    for (size_t index = 0; index < ARRAY_LENGTH(numbers); index++)
+        sigaddset(&signals, numbers[index]);
     /* Under nohup a hang-up stays ignored. */
     struct sigaction hang_up;
     if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN)
         sigaddset(&signals, SIGHUP);
-    int stop_signals = signalfd(-1, &signals, SFD_CLOEXEC);
-    supervisor->outlets[0] = (struct outlet){.fd = STDOUT_FILENO, .stop_signals = stop_signals};
-    supervisor->outlets[1] = (struct outlet){.fd = STDERR_FILENO, .stop_signals = stop_signals};
-    for (size_t index = 0; index < ARRAY_LENGTH(others); index++)
-        sigaddset(&signals, others[index]);
     sigprocmask(SIG_BLOCK, &signals, &supervisor->first_mask);
     supervisor->signals = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
     return supervisor->signals < 0 ? ERROR_SYSTEM(errno, "cannot create a signalfd") : 0;
@@ -276,6 +306,8 @@ static int start_all(struct supervisor *supervisor) {
     for (uint32_t rank = 0; rank < launch->ranks; rank++)
         supervisor->ranks[rank].output[0].from = supervisor->ranks[rank].output[1].from = -1;
     int status = take_signals(supervisor);
+    if (status == 0)
+        status = watchdog_start(&supervisor->watchdog, launch->ranks);
     if (status == 0)
         status = site_open(&supervisor->site, launch->ranks, launch->max_restarts);
     for (uint32_t rank = 0; status == 0 && rank < launch->ranks; rank++)
@@ -291,12 +323,15 @@ int supervisor_run(const struct launch *launch) {
         .terminate_ns = NEVER,
         .kill_ns = NEVER,
     };
+    outlet_init(&supervisor.outlet);
     if (start_all(&supervisor) < 0)
         give_up(&supervisor);
     while (supervisor.running)
         wait_once(&supervisor);
     if (supervisor.verdict_ns != NEVER)
         give_verdict(&supervisor);
+    finish_output(&supervisor);
     site_close(&supervisor.site);
+    watchdog_stop(&supervisor.watchdog);
     return supervisor.failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

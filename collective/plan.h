@@ -1,6 +1,7 @@
 /* Cuts an operation into tasks: a lane for each cell, and a task for each round of each lane.
  *
- * The cut depends only on what all ranks agree on, so each process works it out for itself.
+ * The cut depends only on what all ranks agree on, so each process works it out for itself. That
+ * makes it part of the protocol: a different cut needs a new WIRE_VERSION.
  */
 #pragma once
 

@@ -81,8 +81,12 @@ static int connect_embedded(struct connection *connection, const char *job) {
 
 int discovery_connect(struct connection *connection, const char *named, bool embedded,
                       const char *job) {
+    /* `gradbus run` names the job's own daemon, and that one may be started again. */
+    char own[ADDRESS_BYTES];
+    endpoint_of_job(own, job);
     if (named)
-        return connect_named(connection, named, job);
+        return strcmp(named, own) == 0 ? connect_embedded(connection, job)
+                                       : connect_named(connection, named, job);
     int fd =
         embedded ? -ENOENT : endpoint_connect_service(connection->address, connection->timeout_ns);
     int status = fd >= 0 ? connection_greet(connection, fd, job) : GRADBUS_EDAEMON_LOST;

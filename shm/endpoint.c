@@ -31,7 +31,7 @@ static int prepare(const char *address, struct sockaddr_un *name, socklen_t *nam
     if (*address == '@')
         name->sun_path[0] = '\0';
     *name_bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length);
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    int fd = fd_avoid_streams(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
     return fd < 0 ? -errno : fd;
 }
 

@@ -75,7 +75,8 @@ struct channel_page {
 };
 
 _Static_assert(sizeof(struct descriptor) == 40 && sizeof(struct ring_entry) == 512 &&
-                   sizeof(struct ring) == 569344 && sizeof(struct channel_page) == 4096,
+                   sizeof(struct ring) == 569344 && sizeof(struct channel_page) == 4096 &&
+                   STAGING_SLOTS == 2 && INLINE_BYTES == 336,
                "a new layout needs a new WIRE_VERSION");
 
 /* A process's own view of a channel. */

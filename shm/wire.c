@@ -53,5 +53,9 @@ ssize_t wire_receive(int socket, void *message, size_t capacity, struct wire_fds
         fds->count = (uint32_t)((part->cmsg_len - CMSG_LEN(0)) / sizeof(int));
         memcpy(fds->fds, CMSG_DATA(part), fds->count * sizeof(int));
     }
+    for (uint32_t index = 0; index < fds->count; index++) {
+        fds->fds[index] = fd_avoid_streams(fds->fds[index]);
+        fds->truncated |= fds->fds[index] < 0;
+    }
     return length;
 }

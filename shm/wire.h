@@ -12,7 +12,8 @@
 
 #include "base/error.h"
 
-/* The version covers these messages and the layouts in roster.h and ring.h. */
+/* The version covers these messages, the layouts in roster.h and ring.h, and the way that
+ * collective/ cuts an operation and uses a ring. */
 enum { WIRE_VERSION_OLDEST = 1, WIRE_VERSION = 1, WIRE_MAGIC = 0x73756267 };
 enum { NAME_BYTES = 128, WIRE_MAX_FDS = 3 };
 

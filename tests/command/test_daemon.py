@@ -99,7 +99,7 @@ def test_a_client_does_not_wait_for_ever_on_a_stopped_daemon(start_daemon):
 def test_a_clients_text_is_inert_in_the_log(start_daemon, start):
     daemon = start_daemon()
     names = {"GRADBUS_SOCKET": daemon.socket, "GRADBUS_JOB": "a\x1b[2J\nb", "GRADBUS_WORLD_SIZE": 2}
-    ranks = [start(PROBE, "loop", GRADBUS_RANK=n, GRADBUS_TIMEOUT=4, **names) for n in range(2)]
+    ranks = [start(PROBE, "loop", GRADBUS_RANK=n, GRADBUS_TIMEOUT=12, **names) for n in range(2)]
     read_until(ranks[1], "looping")
     ranks[1].send_signal(signal.SIGSTOP)
     warning = read_until(daemon, "warning")

@@ -52,7 +52,7 @@ def test_lines_stay_whole():
         letter = "abcd"[int(os.environ["RANK"])].encode()
         for length in [10, 100000] * 20:
             for part in (letter * length, letter, b"\\n"):
-                os.write(1 + length % 3 % 2, part)
+                os.write(1 + letter[0] % 2, part)
         os.write(1, letter * 11)
     """
     lines = run(GRADBUS, "run", "-n", 4, sys.executable, "-c", program).splitlines()
@@ -117,7 +117,7 @@ def test_a_reader_that_has_stalled_does_not_hold_up_a_signal(start):
     states = [Path(f"/proc/{pid}/status") for pid in own_processes()]
     wait_for(lambda: all("State:\tS" in state.read_text() for state in states))
     launch.terminate()
-    wait_for(lambda: not own_processes("yes"))
+    wait_for(lambda: not own_processes())
 
 
 def test_killing_it_takes_the_ranks_and_the_daemon_along(start):
@@ -125,6 +125,41 @@ def test_killing_it_takes_the_ranks_and_the_daemon_along(start):
     ranks = await_ranks(launch, 3)
     launch.kill()
     wait_for(lambda: all(map(is_gone, ranks.values())) and not own_processes())
+
+
+def test_killing_it_reaches_ranks_behind_a_wrapper(start):
+    launch = start(*shell(2, f"{PROBE} loop; true"))
+    await_ranks(launch, 2)
+    launch.kill()
+    wait_for(lambda: not own_processes())
+
+
+def test_a_failed_rank_takes_its_children_along():
+    run(*shell(1, "sleep 1000 & exit 3"), status=1)
+    wait_for(lambda: not own_processes())
+
+
+def test_a_failure_is_acted_on_while_the_reader_has_stalled(start):
+    launch = start(*shell(2, '[ "$RANK" = 1 ] && exec yes; read -r _; exit 3', "--grace=0"))
+    wait_for(lambda: own_processes("yes"))
+    launch.stdin.close()
+    wait_for(lambda: not own_processes("yes"))
+    assert "rank 0 (pid" in finish(launch, 1)
+
+
+def test_closed_streams_do_no_harm_and_lost_output_is_a_failure():
+    run("sh", "-c", f"{GRADBUS} run -n 2 {PROBE} who <&- >&- 2>&-")
+    run("sh", "-c", f"{PROBE} who who alloc=1 <&- >&-")
+    output = run("sh", "-c", f"{GRADBUS} run -n 1 echo hello >/dev/full", status=1)
+    assert "output was lost: No space left" in output
+
+
+def test_ranks_can_connect_again_after_the_daemons_death(start):
+    launch = start(*shell(2, f"{PROBE} loop; {PROBE} who"))
+    await_ranks(launch, 2)
+    (daemon,) = own_processes("gradbusd")
+    os.kill(daemon, signal.SIGKILL)
+    assert finish(launch).count("sum 2") == 2
 
 
 def test_the_death_of_its_daemon_is_reported(start):

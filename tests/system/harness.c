@@ -179,7 +179,8 @@ void team_finish(void) {
     for (int rank = 0; rank < team_size; rank++) {
         int status;
         AWAIT(waitpid(board->pids[rank], &status, WNOHANG) > 0);
-        REQUIRE_THAT(status == 0 || (was_killed[rank] && WIFSIGNALED(status)),
+        REQUIRE_THAT(status == 0 ||
+                         (was_killed[rank] && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL),
                      "rank %d of %d ended with %#x; the daemon's log:\n%s", rank, team_size, status,
                      read_log());
     }

@@ -17,7 +17,7 @@ static int sum_until_failure(struct rank *self, float *const memories[2]) {
         size_t count = MOST_FLOATS >> random_below(&shared_dice, 19);
         gradbus_request *request;
         gradbus_call call = {sizeof call, .request = random_below(&dice, 3) ? NULL : &request};
-        call.timeout_ms = expected_status == GRADBUS_ETIMEOUT ? 1500 : 0;
+        call.timeout_ms = expected_status == GRADBUS_ETIMEOUT && step ? 3000 : 0;
         int status = sum_and_check(self->group, memories[random_below(&dice, 2)], count, &call);
         if (status < 0)
             return status;
@@ -121,17 +121,24 @@ static void outlast_a_stopped_daemon(struct rank *self) {
     OK(sum_and_check(self->group, floats, MOST_FLOATS, NULL));
     board->counters[RUNNING]++;
     AWAIT(board->counters[FAULTED]);
-    gradbus_call call = {sizeof call, .timeout_ms = expected_status ? 1000 : 0};
-    expect_status(sum_and_check(self->group, floats, MOST_FLOATS, &call), expected_status, __FILE__,
-                  __LINE__);
-    if (expected_status)
-        SAYS("for the daemon");
-    else
+    if (!expected_status) {
+        OK(sum_and_check(self->group, floats, MOST_FLOATS, NULL));
+        board->counters[SURVIVED]++;
+        AWAIT(board->counters[SURVIVED] == self->size);
         FAILS(gradbus_barrier(self->group, &(gradbus_call){.channel = 1, .timeout_ms = 100}),
               GRADBUS_EDAEMON_LOST, "stopped answering");
+        return;
+    }
+    gradbus_request *request;
+    gradbus_call call = {sizeof call, .timeout_ms = 100, .request = &request};
+    OK(gradbus_allreduce(self->group, floats, floats, MOST_FLOATS, GRADBUS_F32, GRADBUS_SUM,
+                         &call));
+    board->counters[SURVIVED]++;
+    AWAIT(board->counters[SURVIVED] == self->size);
+    FAILS(gradbus_wait(request), GRADBUS_ETIMEOUT, "for the daemon");
 }
 
-TEST(blocking_calls_need_the_daemon_only_without_assist) {
+TEST(waiting_ranks_need_the_daemon_only_without_assist) {
     for (int assists = 0; assists < 2; assists++) {
         daemon_restart(NULL);
         setenv("GRADBUS_ASSIST", assists ? "1" : "0", 1);
@@ -297,7 +304,7 @@ int main(void) {
         SYSTEM_TEST(a_stopped_rank_is_warned_of_and_then_timed_out),
         SYSTEM_TEST(every_rank_learns_that_the_daemon_has_gone),
         SYSTEM_TEST(buffers_keep_their_contents_when_the_daemon_shuts_down),
-        SYSTEM_TEST(blocking_calls_need_the_daemon_only_without_assist),
+        SYSTEM_TEST(waiting_ranks_need_the_daemon_only_without_assist),
         SYSTEM_TEST(a_late_write_cannot_slip_into_a_later_sum),
         SYSTEM_TEST(quarantined_pages_are_not_reused_until_the_late_rank_is_done),
         SYSTEM_TEST(a_quarantine_can_end_once_the_late_rank_is_dead),

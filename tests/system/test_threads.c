@@ -94,14 +94,26 @@ TEST(threads_may_share_a_channel) {
     team_run(2, use_one_channel);
 }
 
+static uint32_t count_waiters(gradbus_group *group) {
+    uint32_t count = 0;
+    for (size_t index = 0; index < 2; index++) {
+        struct channel *channel = group->channels[index];
+        if (channel) {
+            pthread_mutex_lock(&channel->lock);
+            count += channel->waiters;
+            pthread_mutex_unlock(&channel->lock);
+        }
+    }
+    return count;
+}
+
 static void *block_or_abort(void *argument) {
     const struct worker *worker = argument;
     if (worker->index == 0) {
-        AWAIT(board->counters[0] == THREADS - 1);
+        AWAIT(count_waiters(worker->group) == THREADS - 1);
         OK(gradbus_abort(worker->group, NULL));
         return NULL;
     }
-    board->counters[0]++;
     FAILS(gradbus_barrier(worker->group, &(gradbus_call){.channel = worker->channel % 2}),
           GRADBUS_EABORTED, "aborted");
     return NULL;

@@ -1,0 +1,15 @@
+/* A process that kills the ranks' process groups if their supervisor is killed. The kernel's
+ * parent-death signal would reach a wrapper script, but not the trainer that it started. */
+#pragma once
+
+#include <stdint.h>
+#include <sys/types.h>
+
+struct watchdog {
+    pid_t pid;
+    int leash;              /* it acts when this is closed */
+    volatile pid_t *groups; /* by rank, shared with it; 0 for none */
+};
+
+int watchdog_start(struct watchdog *watchdog, uint32_t ranks);
+void watchdog_stop(struct watchdog *watchdog);

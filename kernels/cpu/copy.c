@@ -11,7 +11,7 @@ enum { STRING_COPY_MIN_BYTES = 1024 };
  * must do. The C library prefers vector stores at these sizes, since it expects a local cache. */
 void cpu_copy(void *to, const void *from, size_t bytes) {
     if (bytes < STRING_COPY_MIN_BYTES) {
-        memcpy(to, from, bytes);
+        memmove(to, from, bytes);
         return;
     }
     __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
@@ -20,7 +20,7 @@ void cpu_copy(void *to, const void *from, size_t bytes) {
 #else
 
 void cpu_copy(void *to, const void *from, size_t bytes) {
-    memcpy(to, from, bytes);
+    memmove(to, from, bytes);
 }
 
 #endif

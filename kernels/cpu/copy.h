@@ -3,7 +3,8 @@
 
 #include "base/macros.h"
 
-/* memcpy, tuned for lines that are in another core's cache. The ranges do not overlap. */
+/* memcpy, tuned for lines that are in another core's cache. Overlapping ranges, which a client
+ * can make the daemon copy, give a useless result but do no other harm. */
 void cpu_copy(void *to, const void *from, size_t bytes);
 
 static inline void cpu_prefetch(const char *start, size_t bytes) {

@@ -86,7 +86,7 @@ static glob_t list_descriptors(void) {
     char pattern[64];
     snprintf(pattern, sizeof pattern, "/proc/%d/fd/*", daemon_pid);
     glob_t found;
-    REQUIRE(glob(pattern, 0, NULL, &found) == 0);
+    REQUIRE_THAT(glob(pattern, 0, NULL, &found) == 0, "the daemon has gone:\n%s", read_log());
     return found;
 }
 

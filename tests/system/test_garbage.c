@@ -179,6 +179,15 @@ TEST(a_forged_descriptor_fails_its_group_alone) {
     beside_another_job(forge_descriptors);
 }
 
+TEST(forged_ranges_that_overlap_are_harmless) {
+    struct rank self = join_rogue_job();
+    const struct channel_map *map = &self.group->channels[0]->map;
+    forge(map, FIRST_SEQUENCE,
+          &(struct descriptor){.count = 100, .recv = 8, .kind = KIND_BROADCAST});
+    AWAIT(ring_entry(map, 0, FIRST_SEQUENCE)->lane == lane_make(FIRST_SEQUENCE, 1));
+    gradbus_disconnect(self.client);
+}
+
 static void scribble_on_shared_memory(void) {
     uint64_t dice = 3;
     for (int round = 0; round < 30; round++) {
@@ -229,6 +238,7 @@ int main(void) {
         SYSTEM_TEST(the_daemon_never_blocks_on_a_client),
         SYSTEM_TEST(the_handshake_agrees_on_the_newest_common_version),
         SYSTEM_TEST(a_forged_descriptor_fails_its_group_alone),
+        SYSTEM_TEST(forged_ranges_that_overlap_are_harmless),
         SYSTEM_TEST(scribbling_on_rings_and_rosters_harms_no_other_job),
         SYSTEM_TEST(a_client_cannot_resize_an_arena),
     };

@@ -11,7 +11,7 @@ static void on_doorbell(struct loop_watch *watch) {
     struct channel *channel = CONTAINER_OF(watch, struct channel, doorbell);
     struct group *group = channel->group;
     /* A failed group needs no engine, and may have no reference left to share with one. */
-    if (group->has_failed)
+    if (group_has_failed(group))
         return;
     int status = engines_call(group->job->server->engines, channel, channel->home);
     if (status < 0)
@@ -112,7 +112,7 @@ static enum step begin(struct post *post) {
 
 enum step channel_step(struct post *post) {
     struct operation *operation = &post->operation;
-    if (post->channel->group->has_failed || roster_has_failed(post->channel->map.roster))
+    if (group_has_failed(post->channel->group) || roster_has_failed(post->channel->map.roster))
         return STEP_IDLE;
     if (post->is_bound) {
         if (operation_work(operation))

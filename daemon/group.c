@@ -106,7 +106,7 @@ void member_depart(struct member *member, const char *fate) {
 }
 
 static void act_on_failure(struct group *group) {
-    group->has_failed = true;
+    atomic_store_explicit(&group->has_failed, true, memory_order_seq_cst);
     for (uint32_t index = 0; index < MAX_CHANNELS; index++)
         if (group->channels[index])
             bell_wake_ranks(&group->channels[index]->map);
@@ -120,14 +120,14 @@ static void act_on_failure(struct group *group) {
 }
 
 void group_fail(struct group *group, int status, const char *text, const struct rank_set *blamed) {
-    if (group->has_failed)
+    if (group_has_failed(group))
         return;
     roster_fail(&group->roster, group->roster.size, status, text, blamed);
     act_on_failure(group);
 }
 
 void group_notice_failure(struct group *group) {
-    if (!group->has_failed && roster_has_failed(&group->roster))
+    if (!group_has_failed(group) && roster_has_failed(&group->roster))
         act_on_failure(group);
 }
 
@@ -140,7 +140,7 @@ void group_warn(struct group *group, const char *text) {
 }
 
 bool group_has_late_workers(const struct group *group) {
-    if (!group->has_failed && !roster_has_failed(&group->roster))
+    if (!group_has_failed(group) && !roster_has_failed(&group->roster))
         return false;
     for (uint32_t index = 0; index < MAX_CHANNELS; index++)
         if (group->channels[index] && stall_has_claimants(&group->channels[index]->map, true))

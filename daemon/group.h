@@ -44,6 +44,10 @@ struct member *member_find(const struct client *client, uint32_t id);
 /* `fate` completes "rank 2 (pid 8113) ...". */
 void member_depart(struct member *member, const char *fate);
 
+static inline bool group_has_failed(const struct group *group) {
+    return atomic_load_explicit(&group->has_failed, memory_order_seq_cst);
+}
+
 void group_fail(struct group *group, int status, const char *text, const struct rank_set *blamed);
 /* Acts on a failure that is in the roster, whoever wrote it. */
 void group_notice_failure(struct group *group);

@@ -277,11 +277,11 @@ static int find_successor(const struct member *member, enum wire_type type,
     struct group *parent = member->group;
     struct failure failure = {0};
     group_notice_failure(parent);
-    if (parent->has_failed)
+    if (group_has_failed(parent))
         roster_read_failure(&parent->roster, &failure);
-    if (type == WIRE_SPLIT && parent->has_failed)
+    if (type == WIRE_SPLIT && group_has_failed(parent))
         return ERROR(failure.status, "%s", failure.text);
-    if (type == WIRE_SHRINK && !parent->has_failed)
+    if (type == WIRE_SHRINK && !group_has_failed(parent))
         return ERROR(GRADBUS_EINVAL, "the group has not failed");
     if (parent->has_shrunk)
         return ERROR(GRADBUS_ETIMEOUT, "the survivors have already formed their group");

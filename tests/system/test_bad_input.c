@@ -127,6 +127,7 @@ static void misuse_handles(struct rank *self) {
     OK(gradbus_free(self->client, buffer));
     FAILS(gradbus_free(self->client, buffer), GRADBUS_EINVAL, "freed already");
     OK(gradbus_free(self->client, NULL));
+    REQUIRE(gradbus_dtype_size(GRADBUS_BF16) == 2 && gradbus_dtype_size((gradbus_dtype)99) == 0);
     gradbus_leave(NULL);
     gradbus_disconnect(NULL);
 

@@ -8,18 +8,13 @@
 
 #include "base/cleanup.h"
 #include "base/clock.h"
-#include "base/parse.h"
+#include "base/environment.h"
 #include "base/text.h"
 #include "shm/endpoint.h"
 #include "shm/launch.h"
 
 #define CONNECT_NS (5 * NS_PER_S)
 #define DAEMON_EXIT_NS (2 * NS_PER_S)
-
-static const char *variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
 
 static void set_number(const char *name, uint32_t value) {
     char text[16];
@@ -29,7 +24,7 @@ static void set_number(const char *name, uint32_t value) {
 
 static int name_job(struct site *site) {
     /* Inside another launch's rank, the job in the environment is that launch's. */
-    const char *named = variable("GRADBUS_RANK") ? NULL : variable("GRADBUS_JOB");
+    const char *named = environment_text("GRADBUS_RANK") ? NULL : environment_text("GRADBUS_JOB");
     if (named && strlen(named) >= NAME_BYTES)
         return ERROR(GRADBUS_EINVAL, "GRADBUS_JOB is longer than %d bytes", NAME_BYTES - 1);
     uint64_t nonce = clock_now_ns();
@@ -96,14 +91,13 @@ static int start_daemon(struct site *site) {
 }
 
 static int find_daemon(struct site *site) {
-    const char *named = variable("GRADBUS_SOCKET");
+    const char *named = environment_text("GRADBUS_SOCKET");
     if (named) {
         CLEANUP_CLOSE int fd = endpoint_connect(named, CONNECT_NS);
         return fd < 0 ? ERROR_SYSTEM(-fd, "no daemon answers at %s (GRADBUS_SOCKET)", named) : 0;
     }
     int is_embedded = 0;
-    const char *text = variable("GRADBUS_EMBEDDED");
-    int status = text ? parse_switch("GRADBUS_EMBEDDED", text, &is_embedded) : 0;
+    int status = environment_switch("GRADBUS_EMBEDDED", &is_embedded);
     if (status < 0)
         return status;
     char address[ADDRESS_BYTES];

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "daemon/server.h"
@@ -24,8 +25,8 @@ static void raise_descriptor_limit(void) {
 }
 
 static void open_embedded_log(void) {
-    const char *path = getenv("GRADBUS_LOG");
-    int fd = path && *path ? open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600) : -1;
+    const char *path = environment_text("GRADBUS_LOG");
+    int fd = path ? open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600) : -1;
     if (fd < 0) {
         log_use_syslog();
         return;

@@ -2,6 +2,7 @@
 
 #include "base/cleanup.h"
 #include "base/clock.h"
+#include "base/environment.h"
 #include "base/parse.h"
 #include "kernels/cpu/cpu.h"
 #include "libclient/discovery.h"
@@ -43,13 +44,8 @@ static void watch_forks(void) {
     pthread_atfork(lock_clients, unlock_clients, disown_clients);
 }
 
-static int read_switch(const char *name, int *on) {
-    const char *text = identity_variable(name);
-    return text ? parse_switch(name, text, on) : 0;
-}
-
 static int read_timeout(uint64_t *timeout_ns) {
-    const char *text = identity_variable("GRADBUS_TIMEOUT");
+    const char *text = environment_text("GRADBUS_TIMEOUT");
     int status = text ? parse_duration("GRADBUS_TIMEOUT", text, timeout_ns) : 0;
     if (status == 0 && !*timeout_ns)
         return ERROR(GRADBUS_EINVAL, "GRADBUS_TIMEOUT must be more than 0");
@@ -69,7 +65,7 @@ static int read_settings(const gradbus_connect_options *given, struct settings *
         .is_embedded = (options.flags & GRADBUS_CONNECT_EMBEDDED) != 0,
     };
     if (!settings->socket && !settings->is_embedded)
-        settings->socket = identity_variable("GRADBUS_SOCKET");
+        settings->socket = environment_text("GRADBUS_SOCKET");
     if (!options.job)
         status = identity_job(settings->job);
     else if (!*options.job || snprintf(settings->job, NAME_BYTES, "%s", options.job) >= NAME_BYTES)
@@ -77,9 +73,9 @@ static int read_settings(const gradbus_connect_options *given, struct settings *
     if (status == 0 && !options.timeout_ms)
         status = read_timeout(&settings->timeout_ns);
     if (status == 0 && settings->assists)
-        status = read_switch("GRADBUS_ASSIST", &settings->assists);
+        status = environment_switch("GRADBUS_ASSIST", &settings->assists);
     if (status == 0 && !settings->is_embedded)
-        status = read_switch("GRADBUS_EMBEDDED", &settings->is_embedded);
+        status = environment_switch("GRADBUS_EMBEDDED", &settings->is_embedded);
     return status;
 }
 

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/hash.h"
 #include "base/parse.h"
 #include "base/rank_set.h"
@@ -42,14 +43,9 @@ static const struct launcher launchers[] = {
      {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME"}},
 };
 
-const char *identity_variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
 static const struct launcher *find_launcher(size_t first) {
     for (size_t index = first; index < ARRAY_LENGTH(launchers); index++)
-        if (identity_variable(launchers[index].rank) && identity_variable(launchers[index].size))
+        if (environment_text(launchers[index].rank) && environment_text(launchers[index].size))
             return &launchers[index];
     return NULL;
 }
@@ -63,7 +59,7 @@ static void name_after_process(char job[static NAME_BYTES], const char *kind, pi
 
 /* MPICH's launcher names no job, but gives each rank a socket to the same process. */
 static pid_t find_pmi_server(void) {
-    const char *text = identity_variable("PMI_FD");
+    const char *text = environment_text("PMI_FD");
     int64_t fd;
     struct ucred peer = {0};
     socklen_t bytes = sizeof peer;
@@ -76,7 +72,7 @@ static bool name_after_marks(char job[static NAME_BYTES], const struct launcher 
     uint64_t hash = HASH_SEED;
     bool is_marked = false;
     for (const char *const *mark = launcher->marks; *mark; mark++) {
-        const char *value = identity_variable(*mark);
+        const char *value = environment_text(*mark);
         hash = hash_text(hash, value ? value : "");
         is_marked |= value != NULL;
     }
@@ -85,13 +81,13 @@ static bool name_after_marks(char job[static NAME_BYTES], const struct launcher 
 }
 
 int identity_job(char job[static NAME_BYTES]) {
-    const char *named = identity_variable("GRADBUS_JOB");
+    const char *named = environment_text("GRADBUS_JOB");
     if (named && snprintf(job, NAME_BYTES, "%s", named) >= NAME_BYTES)
         return ERROR(GRADBUS_EINVAL, "GRADBUS_JOB is longer than %d bytes", NAME_BYTES - 1);
     const struct launcher *launcher = find_launcher(1);
     if (named || (launcher && name_after_marks(job, launcher)))
         return 0;
-    if (launcher && identity_variable("PMI_RANK")) {
+    if (launcher && environment_text("PMI_RANK")) {
         name_after_process(job, "pmi", find_pmi_server());
         return 0;
     }
@@ -109,17 +105,17 @@ int identity_job(char job[static NAME_BYTES]) {
 }
 
 int identity_rank(int32_t *rank, int32_t *size) {
-    if (!identity_variable("GRADBUS_RANK") != !identity_variable("GRADBUS_WORLD_SIZE"))
+    if (!environment_text("GRADBUS_RANK") != !environment_text("GRADBUS_WORLD_SIZE"))
         return ERROR(GRADBUS_EINVAL, "set both GRADBUS_RANK and GRADBUS_WORLD_SIZE, or neither");
     const struct launcher *launcher = find_launcher(0);
     int64_t found_rank = 0;
     int64_t found_size = 1;
     int status = 0;
     if (launcher)
-        status = parse_integer(launcher->size, identity_variable(launcher->size), 1, MAX_RANKS,
+        status = parse_integer(launcher->size, environment_text(launcher->size), 1, MAX_RANKS,
                                &found_size);
     if (launcher && status == 0)
-        status = parse_integer(launcher->rank, identity_variable(launcher->rank), 0, found_size - 1,
+        status = parse_integer(launcher->rank, environment_text(launcher->rank), 0, found_size - 1,
                                &found_rank);
     *rank = (int32_t)found_rank;
     *size = (int32_t)found_size;

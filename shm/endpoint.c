@@ -7,12 +7,13 @@
 
 #include "base/cleanup.h"
 #include "base/clock.h"
+#include "base/environment.h"
 #include "base/hash.h"
 #include "shm/wire.h"
 
 bool endpoint_of_user_service(char address[static ADDRESS_BYTES]) {
-    const char *directory = getenv("XDG_RUNTIME_DIR");
-    return directory && *directory &&
+    const char *directory = environment_text("XDG_RUNTIME_DIR");
+    return directory &&
            snprintf(address, ADDRESS_BYTES, "%s/gradbus/gradbus.sock", directory) < ADDRESS_BYTES;
 }
 

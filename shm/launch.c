@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "base/environment.h"
 #include "base/error.h"
 
 /* The library or program that holds this code. */
@@ -27,8 +28,8 @@ __attribute__((constructor)) static void remember_own_file(void) {
 }
 
 static const char *find_daemon(char *path, size_t capacity) {
-    const char *named = getenv("GRADBUS_DAEMON");
-    if (named && *named)
+    const char *named = environment_text("GRADBUS_DAEMON");
+    if (named)
         return named;
     static const char *const places[] = {GRADBUS_BIN_FROM_LIB, "."};
     const char *slash = strrchr(own_file, '/');

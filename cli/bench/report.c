@@ -4,16 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/parse.h"
+#include "base/environment.h"
 #include "kernels/cpu/cpu.h"
 
 enum { JSON_VERSION = 1 };
 
 static bool ranks_assist(void) {
-    const char *text = getenv("GRADBUS_ASSIST");
     int assists = 1;
-    if (text && *text)
-        parse_switch("GRADBUS_ASSIST", text, &assists);
+    environment_switch("GRADBUS_ASSIST", &assists);
     return assists;
 }
 

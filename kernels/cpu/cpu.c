@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/parse.h"
 #include "kernels/cpu/copy.h"
@@ -56,8 +57,8 @@ int cpu_select(void) {
             names[count++] = (*kernel)->name;
         }
     }
-    const char *wanted = getenv("GRADBUS_KERNEL");
-    int index = wanted && *wanted ? parse_choice("GRADBUS_KERNEL", wanted, names, count) : 0;
+    const char *wanted = environment_text("GRADBUS_KERNEL");
+    int index = wanted ? parse_choice("GRADBUS_KERNEL", wanted, names, count) : 0;
     if (index < 0)
         return index;
     atomic_store_explicit(&selected, usable[index], memory_order_relaxed);

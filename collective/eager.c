@@ -49,7 +49,8 @@ void eager_finish(struct operation *operation, const char *send, char *recv) {
             .source_count = count,
             .destination_count = 1,
             .dtype = call->dtype,
-            .op = call->op,
+            .op = shape_task_op(call),
+            .factor = shape_factor(call),
         });
         return;
     }

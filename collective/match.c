@@ -66,8 +66,11 @@ static void describe_value(enum field field, uint64_t value, struct text *text) 
     case FIELD_MEMORY:
         text_append(text, " passed %s memory", value ? "GPU" : "host");
         break;
+    case FIELD_ROOT:
+        text_append(text, " passed root %" PRIu64, value);
+        break;
     default:
-        text_append(text, " passed %s %" PRIu64, field == FIELD_ROOT ? "root" : "tag", value);
+        text_append(text, " named tensors that hash to %08" PRIx32, (uint32_t)value);
     }
 }
 

@@ -99,21 +99,25 @@ static struct task copy_task(const struct route *route, struct carrier *carrier,
         carrier->sources, carrier->destinations, route->count, 1, 0, route->call.dtype, TASK_COPY};
 }
 
-/* A 16-bit partial of an average is divided before it is rounded, so that it cannot overflow. */
+/* A 16-bit partial of an average is made smaller before it is rounded, so that it cannot overflow.
+ */
 static bool divides_early(const struct route *route) {
-    return route->call.op == GRADBUS_AVG && is_narrow_float(route->call.dtype) &&
-           route->packed_size == route->size;
+    double factor = shape_factor(&route->call);
+    return is_narrow_float(route->call.dtype) && route->packed_size == route->size && factor > -1 &&
+           factor < 1;
 }
 
 static struct task reduce_task(const struct route *route, struct carrier *carrier, bool is_first) {
     bool divides = divides_early(route) == is_first;
+    uint32_t op = shape_task_op(&route->call);
     enum task_conversion conversion = is_first ? TASK_TO_F32 : TASK_FROM_F32;
     return (struct task){
         .sources = carrier->sources,
         .destinations = carrier->destinations,
         .count = route->count,
         .dtype = route->call.dtype,
-        .op = route->call.op == GRADBUS_AVG && !divides ? GRADBUS_SUM : route->call.op,
+        .op = op == GRADBUS_AVG && !divides ? GRADBUS_SUM : op,
+        .factor = shape_factor(&route->call),
         .divisor = route->placement->ranks,
         .conversion = route->packed_size == route->size ? TASK_SAME_TYPE : conversion,
     };

@@ -33,6 +33,7 @@ const char *refusal_text(uint64_t refusal) {
         [REFUSAL_MIXED] = "two buffers that are not both on the host or on one GPU",
         [REFUSAL_CAPTURE] = "a CUDA stream that is being captured",
         [REFUSAL_GPU] = "GPU memory or a stream that it could not use",
+        [REFUSAL_TENSOR] = "a tensor that it could not use",
     };
     return texts[refusal < REFUSAL_COUNT ? refusal : REFUSAL_NONE];
 }
@@ -42,7 +43,8 @@ enum refusal shape_check(const struct descriptor *descriptor, uint32_t ranks) {
         return REFUSAL_KIND;
     if (descriptor->dtype >= DTYPE_COUNT)
         return REFUSAL_DTYPE;
-    if (descriptor->op >= OP_COUNT)
+    if (descriptor->op >= OP_COUNT &&
+        !(shape_is_scaled(descriptor) && descriptor->dtype <= GRADBUS_F64))
         return REFUSAL_OP;
     if ((uint32_t)descriptor->root >= ranks)
         return REFUSAL_ROOT;

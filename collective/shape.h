@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "kernels/dtype.h"
+#include "kernels/task.h"
 #include "shm/ring.h"
 
 enum kind {
@@ -57,6 +57,7 @@ enum refusal {
     REFUSAL_MIXED,
     REFUSAL_CAPTURE,
     REFUSAL_GPU,
+    REFUSAL_TENSOR,
     REFUSAL_COUNT
 };
 
@@ -80,4 +81,30 @@ static inline uint64_t shape_bytes(const struct descriptor *descriptor, enum sid
 
 static inline bool side_is_staged(const struct descriptor *descriptor, enum side side) {
     return descriptor->flags & (side == SEND ? DESCRIPTOR_SEND_STAGED : DESCRIPTOR_RECV_STAGED);
+}
+
+static inline bool shape_is_scaled(const struct descriptor *descriptor) {
+    return descriptor->op == OP_SCALED_SUM || descriptor->op == OP_NEGATED_SCALED_SUM;
+}
+
+/* What a task of the operation does. A scaled sum is an average with a factor. */
+static inline uint32_t shape_task_op(const struct descriptor *descriptor) {
+    if (!shapes[descriptor->kind].reduces)
+        return TASK_COPY;
+    return shape_is_scaled(descriptor) ? GRADBUS_AVG : descriptor->op;
+}
+
+/* A factor's sign bit would be TAG_GPU, so the operator holds it. This is 0 if there is none. */
+static inline double shape_factor(const struct descriptor *descriptor) {
+    uint64_t bits = shape_is_scaled(descriptor) ? descriptor->tag & ~TAG_GPU : 0;
+    double magnitude;
+    memcpy(&magnitude, &bits, sizeof magnitude);
+    return descriptor->op == OP_NEGATED_SCALED_SUM ? -magnitude : magnitude;
+}
+
+static inline void shape_set_factor(struct descriptor *descriptor, double factor) {
+    uint64_t bits;
+    memcpy(&bits, &factor, sizeof bits);
+    descriptor->op = bits & TAG_GPU ? OP_NEGATED_SCALED_SUM : OP_SCALED_SUM;
+    descriptor->tag = bits & ~TAG_GPU;
 }

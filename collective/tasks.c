@@ -21,7 +21,8 @@ static void run_cell(struct operation *operation, uint32_t cell, uint64_t round,
         .destinations = operation->destinations,
         .count = bytes >> __builtin_ctzll(dtype_size(plan->call.dtype)),
         .dtype = plan->call.dtype,
-        .op = plan->shape->reduces ? plan->call.op : TASK_COPY,
+        .op = shape_task_op(&plan->call),
+        .factor = shape_factor(&plan->call),
     };
     for (uint32_t rank = 0; rank < plan->ranks; rank++) {
         if (plan_has_cell(plan, SEND, rank, cell))

@@ -2,8 +2,8 @@
  * to every destination.
  *
  * Every kernel gives the same bits. f16 and bf16 are widened to f32 and rounded once, to nearest
- * even. An average is the sum divided by the divisor. Any NaN becomes the positive quiet
- * one, min and max propagate it, and they order -0 below +0. Integers wrap.
+ * even. An average is the sum divided by the divisor, or times the factor. Any NaN becomes the
+ * positive quiet one, min and max propagate it, and they order -0 below +0. Integers wrap.
  */
 #pragma once
 
@@ -24,6 +24,7 @@ struct task {
     uint32_t dtype, op;
     uint32_t divisor; /* of an average, up to 1024; 0 for the number of sources */
     enum task_conversion conversion;
+    double factor; /* for floats; if not 0, it replaces the divisor. Only f64 uses it unrounded. */
 };
 
 static inline uint32_t task_divisor(const struct task *task) {

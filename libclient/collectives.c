@@ -112,7 +112,7 @@ static enum refusal describe(gradbus_group *group, const struct arguments *argum
         .root = arguments->root,
         .kind = (uint8_t)arguments->kind,
         .dtype = (uint8_t)MIN((unsigned)arguments->dtype, (unsigned)UINT8_MAX),
-        .op = (uint8_t)MIN((unsigned)arguments->op, (unsigned)UINT8_MAX),
+        .op = (uint8_t)MIN((unsigned)arguments->op, (unsigned)OP_COUNT),
     };
     collective->addresses[SEND] = (char *)arguments->send;
     collective->addresses[RECV] = arguments->recv;

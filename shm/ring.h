@@ -41,6 +41,9 @@ static inline void sequence_raise(_Atomic uint64_t *word, uint64_t sequence) {
     }
 }
 
+/* Beside the public operators: a sum of floats times a factor, whose magnitude is in the tag. */
+enum { OP_SCALED_SUM = 0x80, OP_NEGATED_SCALED_SUM };
+
 /* In a tag: the places are in GPU memory. */
 #define TAG_GPU (UINT64_C(1) << 63)
 
@@ -56,7 +59,7 @@ enum descriptor_flag {
 
 struct descriptor {
     uint64_t count;
-    uint64_t tag;        /* must agree; below TAG_GPU, 0 for an operation matched by position */
+    uint64_t tag;        /* must agree; below TAG_GPU, a hash of tensors' names, a factor, or 0 */
     uint64_t send, recv; /* places */
     int32_t root;
     uint8_t kind, dtype, op, flags;

@@ -14,13 +14,14 @@
 #include "base/gpu.h"
 
 /* The version covers these messages, the layouts in roster.h, ring.h and signals.h, and the way
- * that collective/ cuts an operation and uses a ring. Version 2 only adds GPUs, and 3 groups that
- * span nodes. */
+ * that collective/ cuts an operation and uses a ring. Version 2 only adds GPUs, 3 groups that span
+ * nodes, and 4 scaled sums and the search for deadlocks. */
 enum {
     WIRE_VERSION_OLDEST = 1,
     WIRE_VERSION_GPU = 2,
     WIRE_VERSION_NODES = 3,
-    WIRE_VERSION = 3,
+    WIRE_VERSION_STEPS = 4,
+    WIRE_VERSION = 4,
     WIRE_MAGIC = 0x73756267
 };
 enum { NAME_BYTES = 128, WIRE_MAX_FDS = 4 };

@@ -51,11 +51,11 @@ INLINE VALUES OWN(combine)(VALUES a, VALUES b, uint32_t op) {
     return (VALUES)(chosen | (a != a) | (b != b)); // NOLINT(misc-redundant-expression)
 }
 
-INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t divisor) {
+INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t divisor, double factor) {
     const OWN(bits) zero = {0};
     const FLOAT_BITS quiet_nan = (FLOAT_BITS)(sizeof(VALUE) == 4 ? 0x7fc00000 : 0x7ff8000000000000);
     if (op == GRADBUS_AVG)
-        value /= (VALUE)divisor;
+        value = factor ? value * (VALUE)factor : value / (VALUE)divisor;
     return SELECT(value != value, zero + quiet_nan, value); // NOLINT(misc-redundant-expression)
 }
 
@@ -73,7 +73,8 @@ INLINE VALUES OWN(combine)(VALUES a, VALUES b, uint32_t op) {
     return (VALUES)((OWN(bits))a + (OWN(bits))b);
 }
 
-INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t divisor) {
+INLINE VALUES OWN(finish)(VALUES value, uint32_t op, uint32_t divisor, double factor) {
+    (void)factor;
     /* Lane by lane: the divisor may not fit the type, and no instruction set divides vectors. */
     if (op == GRADBUS_AVG)
         for (size_t lane = 0; lane < WIDTH; lane++)
@@ -121,6 +122,7 @@ INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t en
     const char *const *sources = task->sources;
     const uint32_t source_count = task->source_count;
     const uint32_t divisor = task_divisor(task);
+    const double factor = task->factor;
     for (; end - at >= vectors * WIDTH; at += vectors * WIDTH) {
         size_t offset = at * sizeof(LOADED);
         VALUES sums[UNROLL];
@@ -135,7 +137,7 @@ INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t en
         }
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; v++) {
-            sums[v] = OWN(finish)(sums[v], op, divisor);
+            sums[v] = OWN(finish)(sums[v], op, divisor, factor);
             OWN(store)(to + at * sizeof(STORED), sums, v, vectors);
         }
     }

@@ -9,6 +9,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "kernels/cuda/parameters.h"
+
 enum class operation { sum, prod, min, max, avg };
 
 template <typename To, typename From> DEVICE To bit_cast(From from) {
@@ -58,18 +60,18 @@ template <typename Bits, typename Value, typename ValueBits, int mantissa_bits> 
         return bit_cast<value>(a == b ? if_equal : keeps_a ? x : y);
     }
 
-    /* The reciprocal of a power of two is exact, so the product is the quotient to the last bit.
-     * It takes one instruction, where a division takes a dozen. */
-    template <size_t count> static DEVICE void divide(value (&totals)[count], uint32_t whole) {
-        value divisor = static_cast<value>(whole);
-        if ((whole & (whole - 1)) == 0) {
+    template <size_t count>
+    static DEVICE void average(value (&totals)[count], const cuda_parameters &task) {
+        if (task.multiplies) {
+            value factor = sizeof(value) == sizeof(float) ? task.factor_f32
+                                                          : static_cast<value>(task.factor_f64);
             UNROLLED
             for (value &total : totals)
-                total *= 1 / divisor;
+                total *= factor;
         } else {
             UNROLLED
             for (value &total : totals)
-                total /= divisor;
+                total /= static_cast<value>(task.divisor);
         }
     }
 
@@ -124,8 +126,9 @@ template <typename Element, typename Bits, typename Value, typename Wrapping> st
     /* For bytes, a reciprocal that is rounded up to 16 bits errs by less than 255 / 65536 in the
      * quotient, which is too little to reach the next whole number. Beyond a divisor of 256 the
      * reciprocal is at most 1 / 256, so both give 0. */
-    template <size_t count> static DEVICE void divide(value (&totals)[count], uint32_t whole) {
-        value divisor = static_cast<value>(whole);
+    template <size_t count>
+    static DEVICE void average(value (&totals)[count], const cuda_parameters &task) {
+        value divisor = static_cast<value>(task.divisor);
         UNROLLED
         for (value &total : totals) {
             value sum = widen(narrow(total));

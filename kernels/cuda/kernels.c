@@ -50,6 +50,16 @@ int cuda_kernels_load(struct cuda_kernels *kernels, const struct gpu *gpu) {
     return DRIVER(cuModuleGetFunction, &kernels->copy, module, "copy");
 }
 
+/* The reciprocal of a power of two is exact, so the product is the quotient to the last bit. It
+ * takes one instruction, where a division takes a dozen. */
+static void set_average(struct cuda_parameters *parameters, const struct task *task) {
+    uint32_t divisor = task_divisor(task);
+    parameters->divisor = divisor;
+    parameters->multiplies = task->factor != 0 || (divisor & (divisor - 1)) == 0;
+    parameters->factor_f64 = task->factor != 0 ? task->factor : 1.0 / divisor;
+    parameters->factor_f32 = (float)parameters->factor_f64;
+}
+
 int cuda_kernels_run(const struct cuda_kernels *kernels, const struct task *task, CUstream stream) {
     if (task->source_count == 0 || task->source_count > CUDA_MOST_OPERANDS ||
         task->destination_count > CUDA_MOST_OPERANDS)
@@ -60,8 +70,8 @@ int cuda_kernels_run(const struct cuda_kernels *kernels, const struct task *task
     bool is_copy = task->op == TASK_COPY;
     size_t bytes = task->count * dtype_size(task->dtype);
     struct cuda_parameters parameters = {.count = is_copy ? bytes : task->count,
-                                         .source_count = task->source_count,
-                                         .divisor = task_divisor(task)};
+                                         .source_count = task->source_count};
+    set_average(&parameters, task);
     for (uint32_t index = 0; index < task->source_count; index++)
         parameters.sources[index] = task->sources[index];
     for (uint32_t index = 0; index < task->destination_count; index++)

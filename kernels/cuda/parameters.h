@@ -12,5 +12,8 @@ struct cuda_parameters {
     uint32_t source_count, destination_count;
     const char *sources[CUDA_MOST_OPERANDS];
     char *destinations[CUDA_MOST_OPERANDS];
-    uint32_t divisor; /* of an average; never 0 */
+    uint32_t divisor;    /* of an average; never 0 */
+    uint32_t multiplies; /* an average of floats takes the factor instead */
+    float factor_f32;
+    double factor_f64;
 };

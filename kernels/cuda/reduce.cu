@@ -196,7 +196,7 @@ template <typename Type, operation op, typename Unit> struct reducer {
                 accumulate(totals, next);
         } while (source < task.source_count);
         if constexpr (op == operation::avg)
-            Type::divide(totals, task.divisor);
+            Type::average(totals, task);
         UNROLLED
         for (size_t p = 0; p < output::PIECES; p++)
             results[p] = pack(totals + p * output::LANES);

@@ -35,6 +35,7 @@ struct trial {
     input_function *input; /* NULL for reference_input */
     uint32_t divisor;
     enum task_conversion conversion; /* shifts are those of the 16-bit arrays, and double for f32 */
+    double factor;
 };
 
 static struct cuda_kernels kernels;
@@ -87,7 +88,8 @@ static void launch(const struct trial *trial, const size_t *starts) {
                         .dtype = trial->dtype,
                         .op = trial->op,
                         .divisor = trial->divisor,
-                        .conversion = trial->conversion};
+                        .conversion = trial->conversion,
+                        .factor = trial->factor};
     SUCCEEDS(cuda_kernels_run(&kernels, &task, stream));
 }
 
@@ -99,10 +101,12 @@ static void work_out_results(const struct trial *trial, const size_t *starts) {
         uint64_t inputs[CUDA_MOST_OPERANDS] = {0};
         for (uint32_t source = 0; source < trial->sources; source++)
             inputs[source] = element_read(source_type, expected + starts[source], index);
-        uint64_t result = trial->op == TASK_COPY
-                              ? inputs[0]
-                              : reference_reduce_as(source_type, result_type, trial->op, inputs,
-                                                    trial->sources, divisor);
+        uint64_t result =
+            trial->op == TASK_COPY ? inputs[0]
+            : trial->factor != 0
+                ? reference_scale(source_type, result_type, inputs, trial->sources, trial->factor)
+                : reference_reduce_as(source_type, result_type, trial->op, inputs, trial->sources,
+                                      divisor);
         for (uint32_t to = 0; to < trial->destinations; to++)
             element_write(result_type, expected + starts[trial->sources + to], index, result);
     }
@@ -295,6 +299,17 @@ TEST(divides_every_8_bit_sum_by_every_number_of_sources) {
             check((struct trial){dtype, GRADBUS_AVG, sources, 1, 256, .input = every_sum});
 }
 
+TEST(scales_a_sum_by_a_factor) {
+    static const double factors[] = {0.1, -3, 1e-30, 65536.5};
+    for (gradbus_dtype dtype = 0; dtype <= GRADBUS_F64; dtype++)
+        for (size_t index = 0; index < ARRAY_LENGTH(factors); index++)
+            for (int conversion = 0;
+                 conversion < (dtype <= GRADBUS_BF16 ? TASK_CONVERSION_COUNT : 1); conversion++)
+                check((struct trial){dtype, GRADBUS_AVG, 3, 2, 1333,
+                                     .conversion = (enum task_conversion)conversion,
+                                     .factor = factors[index]});
+}
+
 TEST(divides_every_8_bit_sum_by_every_divisor) {
     for (gradbus_dtype dtype = GRADBUS_I8; dtype <= GRADBUS_U8; dtype++)
         for (uint32_t divisor = 1; divisor <= 1024; divisor++)
@@ -372,6 +387,7 @@ int main(void) {
         cmocka_unit_test(handles_every_16_bit_value),
         cmocka_unit_test(divides_every_8_bit_sum_by_every_number_of_sources),
         cmocka_unit_test(averages_by_a_given_divisor),
+        cmocka_unit_test(scales_a_sum_by_a_factor),
         cmocka_unit_test(divides_every_8_bit_sum_by_every_divisor),
         cmocka_unit_test(converts_every_16_bit_value_and_every_tie),
         cmocka_unit_test(rounds_ties_to_even),

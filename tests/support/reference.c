@@ -90,11 +90,14 @@ static double combine_floats(gradbus_op op, double a, double b) {
 
 /* A double has more than twice a float's digits, so rounding each step gives the float result. */
 static uint64_t reduce_floats(gradbus_dtype dtype, gradbus_dtype to, gradbus_op op,
-                              const uint64_t *inputs, uint32_t count, uint32_t divisor) {
+                              const uint64_t *inputs, uint32_t count, uint32_t divisor,
+                              double factor) {
     double total = decode(formats[dtype], inputs[0]);
     for (uint32_t index = 1; index <= count; index++) {
         if (index < count)
             total = combine_floats(op, total, decode(formats[dtype], inputs[index]));
+        else if (op == GRADBUS_AVG && factor != 0)
+            total *= dtype == GRADBUS_F64 ? factor : (float)factor;
         else if (op == GRADBUS_AVG)
             total /= divisor;
         total = dtype == GRADBUS_F64 ? total : (float)total;
@@ -127,8 +130,13 @@ static uint64_t reduce_integers(gradbus_dtype dtype, gradbus_op op, const uint64
 
 uint64_t reference_reduce_as(gradbus_dtype from, gradbus_dtype to, gradbus_op op,
                              const uint64_t *inputs, uint32_t count, uint32_t divisor) {
-    return from <= GRADBUS_F64 ? reduce_floats(from, to, op, inputs, count, divisor)
+    return from <= GRADBUS_F64 ? reduce_floats(from, to, op, inputs, count, divisor, 0)
                                : reduce_integers(from, op, inputs, count, divisor);
+}
+
+uint64_t reference_scale(gradbus_dtype from, gradbus_dtype to, const uint64_t *inputs,
+                         uint32_t count, double factor) {
+    return reduce_floats(from, to, GRADBUS_AVG, inputs, count, 0, factor);
 }
 
 uint64_t reference_reduce(gradbus_dtype dtype, gradbus_op op, const uint64_t *inputs,

@@ -21,6 +21,9 @@ uint64_t reference_reduce(gradbus_dtype dtype, gradbus_op op, const uint64_t *in
  * average given. The types may differ only among f16, bf16 and f32. */
 uint64_t reference_reduce_as(gradbus_dtype from, gradbus_dtype to, gradbus_op op,
                              const uint64_t *inputs, uint32_t count, uint32_t divisor);
+/* The same for a sum of floats times a factor. */
+uint64_t reference_scale(gradbus_dtype from, gradbus_dtype to, const uint64_t *inputs,
+                         uint32_t count, double factor);
 /* As reference_reduce, for ranks on several nodes. nodes[rank] numbers the nodes from 0 in order of
  * their lowest rank. */
 uint64_t reference_reduce_across(gradbus_dtype dtype, gradbus_op op, const uint64_t *inputs,

@@ -24,6 +24,7 @@ struct trial {
     bool is_in_place, has_hostile_mode;
     uint32_t divisor;
     enum task_conversion conversion;
+    double factor;
 };
 
 static gradbus_dtype source_type(const struct trial *trial) {
@@ -64,8 +65,11 @@ static void compare(const struct trial *trial, char *const *destinations) {
         uint64_t inputs[MOST_SOURCES];
         for (uint32_t source = 0; source < trial->sources; source++)
             inputs[source] = trial->input(source_type(trial), trial->seed, source, index);
-        uint64_t expected = reference_reduce_as(source_type(trial), result, trial->op, inputs,
-                                                trial->sources, divisor);
+        uint64_t expected =
+            trial->factor != 0
+                ? reference_scale(source_type(trial), result, inputs, trial->sources, trial->factor)
+                : reference_reduce_as(source_type(trial), result, trial->op, inputs, trial->sources,
+                                      divisor);
         for (size_t to = 0; to < DESTINATIONS; to++) {
             uint64_t found = element_read(result, destinations[to], index);
             REQUIRE_THAT(found == expected,
@@ -101,7 +105,8 @@ static void check(const struct cpu_kernel *kernel, struct trial trial) {
         destinations[trial.seed % DESTINATIONS] = starts[trial.seed % trial.sources];
     run(kernel, &trial,
         &(struct task){(const char *const *)starts, destinations, trial.count, trial.sources,
-                       DESTINATIONS, trial.dtype, trial.op, trial.divisor, trial.conversion});
+                       DESTINATIONS, trial.dtype, trial.op, trial.divisor, trial.conversion,
+                       trial.factor});
     compare(&trial, destinations);
     free(memory);
 }
@@ -144,6 +149,19 @@ static void averages_by_a_given_divisor(const struct cpu_kernel *kernel) {
                 check(kernel,
                       (struct trial){dtype, GRADBUS_AVG, sources, 333, ++seed, reference_input,
                                      .is_in_place = sources == 1, .divisor = divisors[index]});
+}
+
+static void scales_a_sum_by_a_factor(const struct cpu_kernel *kernel) {
+    static const double factors[] = {0.1, -3, 1e-30, 65536.5};
+    uint64_t seed = 0;
+    for (gradbus_dtype dtype = 0; dtype <= GRADBUS_F64; dtype++)
+        for (size_t index = 0; index < ARRAY_LENGTH(factors); index++)
+            for (int conversion = 0;
+                 conversion < (dtype <= GRADBUS_BF16 ? TASK_CONVERSION_COUNT : 1); conversion++)
+                check(kernel, (struct trial){dtype, GRADBUS_AVG, 3, 333, ++seed, reference_input,
+                                             .has_hostile_mode = index % 2 == 0,
+                                             .conversion = (enum task_conversion)conversion,
+                                             .factor = factors[index]});
 }
 
 /* As f32, these lie on, just below and just above every tie of both 16-bit types. */
@@ -240,6 +258,7 @@ int main(int argc, char **argv) {
     matches_the_reference_at_any_length_and_alignment(kernel);
     rounds_every_16_bit_value_correctly(kernel);
     averages_by_a_given_divisor(kernel);
+    scales_a_sum_by_a_factor(kernel);
     converts_to_and_from_f32(kernel);
     the_reference_rounds_where_nodes_meet();
     return 0;

@@ -161,7 +161,8 @@ static void take_slice(struct gpu_carrier *gpu) {
     else /* NCCL's average would divide by the nodes */
         railway_allreduce(gpu->railway, gpu->rail, route->scratch, route->count,
                           route->packed_size == route->size ? route->call.dtype : GRADBUS_F32,
-                          route->call.op == GRADBUS_AVG ? GRADBUS_SUM : route->call.op);
+                          shape_task_op(&route->call) == GRADBUS_AVG ? GRADBUS_SUM
+                                                                     : route->call.op);
 }
 
 int cargo_take_slice(const struct cargo *cargo, const struct manifest *manifest,

@@ -118,7 +118,8 @@ static int run_cell(const struct round *round, const struct device *device, uint
         .source_count = counts[SEND],
         .destination_count = counts[RECV],
         .dtype = call->dtype,
-        .op = shape->reduces ? call->op : TASK_COPY,
+        .op = shape_task_op(call),
+        .factor = shape_factor(call),
     };
     return device_run(device, &task, operands[SEND], operands[RECV]);
 }

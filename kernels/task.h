@@ -30,3 +30,10 @@ struct task {
 static inline uint32_t task_divisor(const struct task *task) {
     return task->divisor ? task->divisor : task->source_count;
 }
+
+/* What an average of floats multiplies by, or 0 if it must divide. The reciprocal of a power of two
+ * is exact, so the product is the quotient to the last bit, in a fraction of the time. */
+static inline double task_factor(const struct task *task) {
+    uint32_t divisor = task_divisor(task);
+    return task->factor != 0 || (divisor & (divisor - 1)) ? task->factor : 1.0 / divisor;
+}

@@ -122,7 +122,7 @@ INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t en
     const char *const *sources = task->sources;
     const uint32_t source_count = task->source_count;
     const uint32_t divisor = task_divisor(task);
-    const double factor = task->factor;
+    const double factor = op == GRADBUS_AVG ? task_factor(task) : 0;
     for (; end - at >= vectors * WIDTH; at += vectors * WIDTH) {
         size_t offset = at * sizeof(LOADED);
         VALUES sums[UNROLL];

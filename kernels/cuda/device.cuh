@@ -23,14 +23,13 @@ DEVICE size_t thread_count() {
     return size_t{gridDim.x} * blockDim.x;
 }
 
-/* A source is read once, so its lines are marked as the first to leave the cache. */
+/* Each line is touched once, so loads and stores mark it as the first to leave the cache. */
 template <typename Unit> DEVICE Unit global_load(const char *from) {
     return __ldcs(reinterpret_cast<const Unit *>(from));
 }
 
 template <typename Unit> DEVICE void global_store(char *to, Unit unit) {
-    __builtin_assume(__isGlobal(to));
-    *reinterpret_cast<Unit *>(to) = unit;
+    __stcs(reinterpret_cast<Unit *>(to), unit);
 }
 
 DEVICE float half_to_float(uint16_t bits) {

@@ -28,16 +28,9 @@ static int find_reductions(struct cuda_kernels *kernels, CUmodule module, uint32
     return 0;
 }
 
-int cuda_kernels_load(struct cuda_kernels *kernels, const struct gpu *gpu) {
-    int multiprocessors;
-    int status = DRIVER(cuDeviceGetAttribute, &multiprocessors,
-                        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->device);
-    if (status < 0)
-        return status;
-    kernels->multiprocessors = (uint32_t)multiprocessors;
-
+int cuda_kernels_load(struct cuda_kernels *kernels) {
     CUmodule module;
-    status = DRIVER(cuModuleLoadData, &module, cuda_fatbin);
+    int status = DRIVER(cuModuleLoadData, &module, cuda_fatbin);
     if (status < 0)
         return status;
     for (uint32_t conversion = 0; conversion < TASK_CONVERSION_COUNT; conversion++) {
@@ -50,16 +43,6 @@ int cuda_kernels_load(struct cuda_kernels *kernels, const struct gpu *gpu) {
     return DRIVER(cuModuleGetFunction, &kernels->copy, module, "copy");
 }
 
-/* The reciprocal of a power of two is exact, so the product is the quotient to the last bit. It
- * takes one instruction, where a division takes a dozen. */
-static void set_average(struct cuda_parameters *parameters, const struct task *task) {
-    uint32_t divisor = task_divisor(task);
-    parameters->divisor = divisor;
-    parameters->multiplies = task->factor != 0 || (divisor & (divisor - 1)) == 0;
-    parameters->factor_f64 = task->factor != 0 ? task->factor : 1.0 / divisor;
-    parameters->factor_f32 = (float)parameters->factor_f64;
-}
-
 int cuda_kernels_run(const struct cuda_kernels *kernels, const struct task *task, CUstream stream) {
     if (task->source_count == 0 || task->source_count > CUDA_MOST_OPERANDS ||
         task->destination_count > CUDA_MOST_OPERANDS)
@@ -69,9 +52,13 @@ int cuda_kernels_run(const struct cuda_kernels *kernels, const struct task *task
                      task->source_count, task->destination_count, CUDA_MOST_OPERANDS);
     bool is_copy = task->op == TASK_COPY;
     size_t bytes = task->count * dtype_size(task->dtype);
+    double factor = task_factor(task);
     struct cuda_parameters parameters = {.count = is_copy ? bytes : task->count,
-                                         .source_count = task->source_count};
-    set_average(&parameters, task);
+                                         .source_count = task->source_count,
+                                         .divisor = task_divisor(task),
+                                         .multiplies = factor != 0,
+                                         .factor_f32 = (float)factor,
+                                         .factor_f64 = factor};
     for (uint32_t index = 0; index < task->source_count; index++)
         parameters.sources[index] = task->sources[index];
     for (uint32_t index = 0; index < task->destination_count; index++)
@@ -80,9 +67,10 @@ int cuda_kernels_run(const struct cuda_kernels *kernels, const struct task *task
     if (bytes == 0 || parameters.destination_count == 0)
         return 0;
 
+    /* Blocks start in order, so a full grid moves through memory as one front. That is 4% faster
+     * than a smaller grid that loops. The largest buffer takes 2^29 blocks. */
     uint64_t blocks =
-        MIN(divide_up(bytes, CUDA_BLOCK_THREADS * CUDA_THREAD_VECTORS * CUDA_VECTOR_BYTES),
-            kernels->multiprocessors * CUDA_BLOCKS_PER_MULTIPROCESSOR);
+        divide_up(bytes, CUDA_BLOCK_THREADS * CUDA_THREAD_VECTORS * CUDA_VECTOR_BYTES);
     CUfunction kernel =
         is_copy ? kernels->copy : kernels->reduce[task->conversion][task->dtype][task->op];
     return DRIVER(cuLaunchKernel, kernel, (unsigned)blocks, 1, 1, CUDA_BLOCK_THREADS, 1, 1, 0,

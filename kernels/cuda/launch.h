@@ -6,9 +6,6 @@ enum {
     CUDA_VECTOR_BYTES = 16,
     /* What a thread takes from each source in one turn of its loop. */
     CUDA_THREAD_VECTORS = 2,
-    /* The largest grid. It is several times what runs at once, so that a multiprocessor that
-     * finishes early finds more to do, whatever the kernel's occupancy. */
-    CUDA_BLOCKS_PER_MULTIPROCESSOR = 32,
 };
 
 /* Calls X(type, operator) for each kernel, whose name is reduce_TYPE_OPERATOR. A conversion counts

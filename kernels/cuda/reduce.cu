@@ -203,13 +203,16 @@ template <typename Type, operation op, typename Unit> struct reducer {
     }
 };
 
+/* A block takes one stretch. The grid covers the vectors in one turn, and elements in several. */
 template <typename Work> static DEVICE void sweep(const cuda_parameters &task, units range) {
     using unit = typename Work::unit;
     using output = typename Work::output;
-    size_t stride = thread_count() * sizeof(unit);
+    constexpr size_t stride = CUDA_BLOCK_THREADS * sizeof(unit);
+    size_t in_block = thread_index() % CUDA_BLOCK_THREADS;
+    size_t first = (thread_index() - in_block) * UNITS_AT_ONCE + in_block;
     ROLLED
-    for (size_t at = thread_index() * sizeof(unit); at < range.bytes;
-         at += UNITS_AT_ONCE * stride) {
+    for (size_t at = first * sizeof(unit); at < range.bytes;
+         at += thread_count() * UNITS_AT_ONCE * sizeof(unit)) {
         turn turn;
         UNROLLED
         for (size_t u = 0; u < UNITS_AT_ONCE; u++) {

@@ -259,20 +259,19 @@ TEST(takes_counts_on_both_sides_of_each_loop_boundary) {
     for_each_kernel(vary_count);
 }
 
-static void outgrow_the_grid(struct trial trial, size_t size) {
+/* Arrays that are misaligned differently go element by element, which takes the grid many turns. */
+static void span_blocks(struct trial trial, size_t size) {
     trial.shift = size;
     trial.in_place = 1;
-    trial.count = (CUDA_BLOCKS_PER_MULTIPROCESSOR * BLOCK_BYTES + BLOCK_BYTES / 2) / size + 3;
+    trial.count = (5 * BLOCK_BYTES + BLOCK_BYTES / 2) / size + 3;
+    check(trial);
+    trial.odd_shift = size;
     check(trial);
 }
 
-/* The grid of a whole GPU covers tens of MiB in one turn, which would take the reference long. */
-TEST(strides_over_more_than_the_grid_covers) {
-    uint32_t multiprocessors = kernels.multiprocessors;
-    kernels.multiprocessors = 1;
-    for_each_kernel(outgrow_the_grid);
+TEST(covers_many_blocks_in_one_turn_or_several) {
+    for_each_kernel(span_blocks);
     check((struct trial){GRADBUS_BF16, GRADBUS_AVG, 3, 2, .count = 700001});
-    kernels.multiprocessors = multiprocessors;
     check((struct trial){GRADBUS_F32, GRADBUS_SUM, 2, 1, .count = 2 * MIB + 5});
 }
 
@@ -364,7 +363,7 @@ static int set_up(__attribute__((unused)) void **state) {
     const struct gpu *gpu;
     SUCCEEDS(gpu_by_ordinal(0, &gpu));
     SUCCEEDS(DRIVER(cuCtxPushCurrent, gpu->context));
-    SUCCEEDS(cuda_kernels_load(&kernels, gpu));
+    SUCCEEDS(cuda_kernels_load(&kernels));
     SUCCEEDS(DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
     SUCCEEDS(DRIVER(cuMemAlloc, &arena, ARENA_BYTES));
     expected = pinned_arena();
@@ -383,7 +382,7 @@ int main(void) {
         cmocka_unit_test(reads_every_source_before_it_overwrites_one),
         cmocka_unit_test(takes_arrays_at_any_alignment),
         cmocka_unit_test(takes_counts_on_both_sides_of_each_loop_boundary),
-        cmocka_unit_test(strides_over_more_than_the_grid_covers),
+        cmocka_unit_test(covers_many_blocks_in_one_turn_or_several),
         cmocka_unit_test(handles_every_16_bit_value),
         cmocka_unit_test(divides_every_8_bit_sum_by_every_number_of_sources),
         cmocka_unit_test(averages_by_a_given_divisor),

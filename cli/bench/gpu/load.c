@@ -31,11 +31,14 @@ struct load *load_new(const struct gpu *gpu) {
         give_up("out of memory");
     load->gpu = gpu;
     sched_getaffinity(0, sizeof load->cpus, &load->cpus);
-    insist(cuda_kernels_load(&load->kernels, gpu));
+    insist(cuda_kernels_load(&load->kernels));
     insist(DRIVER(cuStreamCreate, &load->stream, CU_STREAM_NON_BLOCKING));
     for (int batch = 0; batch < BATCHES; batch++)
         insist(DRIVER(cuEventCreate, &load->batch_ends[batch], CU_EVENT_DISABLE_TIMING));
-    load->array_bytes = load->kernels.multiprocessors * BYTES_PER_MULTIPROCESSOR;
+    int multiprocessors = 0;
+    insist(DRIVER(cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                  gpu->device));
+    load->array_bytes = (size_t)multiprocessors * BYTES_PER_MULTIPROCESSOR;
     insist(DRIVER(cuMemAlloc, &load->memory, 2 * load->array_bytes));
     insist(DRIVER(cuMemsetD8Async, load->memory, 0x3f, load->array_bytes, load->stream));
     return load;

@@ -19,7 +19,7 @@ int device_find(const struct gpu_id *id, struct device **found) {
         return ERROR(opened, "the daemon cannot use the GPU: %s", error_text());
     GPU_ENTER(status, device.gpu);
     if (status == 0)
-        status = cuda_kernels_load(&device.kernels, device.gpu);
+        status = cuda_kernels_load(&device.kernels);
     if (status == 0)
         status = DRIVER(cuStreamCreate, &device.stream, CU_STREAM_NON_BLOCKING);
     if (status == 0)

@@ -24,6 +24,7 @@ struct station {
     struct cut plan;
     struct round round;
     uint32_t finished_devices;
+    uint64_t bell_due_ns;  /* 0 unless sleeping ranks have yet to hear of a commit */
     struct voyage *voyage; /* if the group spans nodes */
 };
 
@@ -33,6 +34,7 @@ enum station_state {
     STATION_IDLE,
     STATION_AWAITS_RANKS, /* for calls, of which one on host memory rings no doorbell */
     STATION_AWAITS_GPU,   /* which rings none either */
+    STATION_RUNS,         /* a kernel of its own, whose end is near */
     STATION_MOVED,
 };
 

@@ -14,6 +14,9 @@
 /* A stream's write wakes nobody, so the worker polls: without a pause for this long after anything
  * has moved, and then with naps that add a small share to the time that has been waited. */
 #define EAGER_NS (200 * NS_PER_US)
+/* While its own kernel runs. Naps there would add a sixteenth to its time. */
+#define EAGER_RUNNING_NS (20 * NS_PER_MS)
+
 #define LONGEST_GPU_NAP_NS (100 * NS_PER_US)
 #define LONGEST_RANK_NAP_NS (2 * NS_PER_MS)
 #define ORDER_INTERVAL_NS NS_PER_MS
@@ -60,7 +63,7 @@ static bool take_order(struct list *stations) {
 static bool nap(struct list *stations, uint64_t waited_ns) {
     stations_set_asleep(stations, true);
     enum station_state state = stations_step(stations);
-    uint64_t longest_ns = state == STATION_AWAITS_GPU ? LONGEST_GPU_NAP_NS : LONGEST_RANK_NAP_NS;
+    uint64_t longest_ns = state >= STATION_AWAITS_GPU ? LONGEST_GPU_NAP_NS : LONGEST_RANK_NAP_NS;
     struct timespec timeout = ns_to_timespec(MIN(waited_ns / NAP_DIVISOR, longest_ns));
     struct pollfd watches[] = {{WORKER_DOORBELL_FD, POLLIN},
                                {WORKER_SOCKET_FD, voyages_hold_gpus() ? 0 : POLLIN}};
@@ -80,9 +83,11 @@ static void serve(struct list *stations) {
     uint64_t moved_ns = 0;
     uint64_t next_order_ns = 0;
     for (;;) {
-        bool has_moved = stations_step(stations) == STATION_MOVED;
+        enum station_state state = stations_step(stations);
+        bool has_moved = state == STATION_MOVED;
         uint64_t now_ns = clock_now_ns();
-        bool naps = !has_moved && now_ns - moved_ns >= EAGER_NS;
+        bool naps = !has_moved &&
+                    now_ns - moved_ns >= (state == STATION_RUNS ? EAGER_RUNNING_NS : EAGER_NS);
         if (naps)
             has_moved = nap(stations, now_ns - moved_ns);
         else if (!has_moved)
@@ -120,6 +125,7 @@ int worker_main(const char *node) {
     int status = driver_start();
     if (status < 0)
         report_and_exit(status);
+
     struct list stations;
     list_init(&stations);
     serve(&stations);

@@ -1,5 +1,6 @@
 #include "tests/gpu/rig.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
@@ -45,8 +46,12 @@ void rig_begin(int argc, char **argv) {
         cmocka_set_test_filter(argv[1]);
 }
 
+bool rig_is_simulated(void) {
+    return strstr(machine->name, "simulated") != NULL;
+}
+
 void rig_need_simulator(const char *why) {
-    if (strstr(machine->name, "simulated"))
+    if (rig_is_simulated())
         return;
     printf("skipped: only the simulator can %s\n", why);
     skip();
@@ -56,6 +61,13 @@ void rig_need_gpus(int count) {
     if (machine->gpus >= count)
         return;
     printf("skipped: this needs %d GPUs, and the machine has %d\n", count, machine->gpus);
+    skip();
+}
+
+void rig_need_nccl(void) {
+    if (dlopen("libnccl.so.2", RTLD_LAZY))
+        return;
+    puts("skipped: there is no NCCL");
     skip();
 }
 

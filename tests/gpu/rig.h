@@ -25,9 +25,11 @@ void rig_start_nodes(int count);
 
 /* Exits with 77 if there is no GPU. An argument selects tests by a pattern. */
 void rig_begin(int argc, char **argv);
+bool rig_is_simulated(void);
 /* Each skips the test, saying why, unless it can run. */
 void rig_need_simulator(const char *why);
 void rig_need_gpus(int count);
+void rig_need_nccl(void);
 
 /* Sets a variable, for the daemon and the ranks that start from now until the test's end. */
 void rig_set(const char *name, const char *value);

@@ -81,7 +81,7 @@ TEST(two_nodes_match_the_reference) {
 
 /* Ranks take GPUs in turn, so that nodes have one GPU, two each, or unequally many. */
 TEST(three_nodes_match_the_reference_with_any_gpus) {
-    rig_need_simulator("give three nodes their GPUs quickly");
+
     rig_set("CUDASIM_PEERS", "oneway");
     rig_start_nodes(3);
     run_team("001122", GRADBUS_JOIN_REPRODUCIBLE | GRADBUS_JOIN_F32_PARTIALS, draw_exercises);
@@ -152,7 +152,7 @@ static void call_in_any_order(struct rank *self) {
 }
 
 TEST(groups_and_channels_launch_in_one_order_on_every_node) {
-    rig_need_simulator("tell the order of launches");
+
     rig_start_nodes(3);
     team_run(nodes_place("012"), call_in_any_order);
 }
@@ -216,7 +216,8 @@ TEST(a_disagreement_between_nodes_never_reaches_nccl) {
 static void leave_at_once(struct rank *self) {
     struct seat seat = seat_take(self);
     struct vector vector = vector_new(&seat, SEVERAL_ROUNDS_FLOATS, self->index % 2);
-    for (int count = 0; count < 8; count++) {
+    /* Real NCCL takes seconds for each group. */
+    for (int count = 0; count < (rig_is_simulated() ? 8 : 2); count++) {
         gradbus_group *group;
         OK(gradbus_split(self->group, 0, 0, &group, NULL));
         OK(vector_round_trip(&seat, group, &vector));
@@ -225,7 +226,7 @@ static void leave_at_once(struct rank *self) {
 }
 
 TEST(a_rank_may_leave_as_soon_as_its_own_result_is_there) {
-    rig_need_simulator("slow one node down");
+
     rig_set("CUDASIM_DELAY_US", "3000");
     rig_start_nodes(3);
     team_run(nodes_place("012"), leave_at_once);
@@ -262,8 +263,8 @@ static void start_survivors(int status, const char *text, int doomed) {
 }
 
 TEST(survivors_abort_nccl_and_build_new_communicators) {
-    rig_need_simulator("give three nodes their GPUs quickly");
-    for (int turn = 0; turn < 6; turn++) {
+    /* The second three turns differ only in how the stand-in behaves. */
+    for (int turn = 0; turn < (rig_is_simulated() ? 6 : 3); turn++) {
         rig_set("NCCLSIM_REPORT_DEATH", turn % 2 ? "1" : "0");
         rig_start_nodes(3);
         if (turn % 3 == 2)

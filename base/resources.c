@@ -133,6 +133,11 @@ uint32_t resources_usable_cpus(void) {
     return MIN(cpus, quota);
 }
 
+uint64_t resources_threads(void) {
+    uint64_t threads;
+    return read_number("/proc/self", "status", "Threads:", 0, &threads) ? threads : 0;
+}
+
 bool resources_is_readable(const void *address) {
     char byte;
     struct iovec to = {&byte, 1};

@@ -17,5 +17,8 @@ uint32_t resources_cpu_quota(void);
 /* The CPUs that this process can keep busy, given its affinity and its quota. */
 uint32_t resources_usable_cpus(void);
 
+/* The threads that it has now, or 0 where the kernel will not say. */
+uint64_t resources_threads(void);
+
 /* Whether reading the byte would not fault. True where the kernel will not say. */
 bool resources_is_readable(const void *address);

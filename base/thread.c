@@ -1,19 +1,61 @@
 #include "base/thread.h"
 
 #include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 
 #include "base/error.h"
+#include "base/resources.h"
+
+struct errand {
+    void *(*run)(void *);
+    void *argument;
+};
+
+/* Each thread counts itself, so the difference is never more than there are. */
+static _Atomic uint64_t started, ended;
+
+static void *run_errand(void *given) {
+    struct errand errand = *(struct errand *)given;
+    free(given);
+    started++;
+    void *result = errand.run(errand.argument);
+    ended++;
+    return result;
+}
+
+static void forget_threads(void) {
+    ended = started;
+}
+
+static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_threads);
+}
+
+bool thread_is_the_only_caller(void) {
+    uint64_t before = started;
+    uint64_t threads = resources_threads();
+    return threads && threads == before - ended + 1;
+}
 
 NOINLINE int thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                           void *argument) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    struct errand *errand = malloc(sizeof *errand);
+    if (!errand)
+        return ERROR_NO_MEMORY();
+    *errand = (struct errand){run, argument};
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int number = pthread_create(thread, NULL, run, argument);
+    int number = pthread_create(thread, NULL, run_errand, errand);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (number)
+    if (number) {
+        free(errand);
         return ERROR_SYSTEM(number, "cannot start the thread %s", name);
+    }
     pthread_setname_np(*thread, name);
     return 0;
 }

@@ -125,7 +125,7 @@ void match_explain(const struct descriptor *descriptors, const struct roster *ro
 
 NOINLINE void match_name_operation(const struct channel_map *map, uint64_t sequence, uint32_t kind,
                                    struct text *text) {
-    text_append(text, "%s #%" PRIu64 " on ", kind_name(kind), sequence - FIRST_SEQUENCE + 1);
+    text_append(text, "%s #%" PRIu64 " on ", kind_name(kind), sequence_number(sequence));
     if (map->index)
         text_append(text, "channel %u of ", map->index);
     text_append(text, "group \"%s\"", map->roster->name);

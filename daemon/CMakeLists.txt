@@ -12,8 +12,8 @@ target_link_libraries(fabric PUBLIC base ${CMAKE_DL_LIBS})
 gradbus_part(cluster_key cluster/key.c)
 target_link_libraries(cluster_key PUBLIC base PkgConfig::SODIUM)
 
-gradbus_part(daemon buffer.c channel.c client.c engine.c group.c heap.c holding.c job.c join.c
-             listener.c loop.c loop_epoll.c loop_uring.c muster.c options.c pager.c quota.c
+gradbus_part(daemon buffer.c channel.c client.c engine.c group.c heap.c holding.c holdups.c job.c
+             join.c listener.c loop.c loop_epoll.c loop_uring.c muster.c options.c pager.c quota.c
              rendezvous.c requests.c server.c successor.c)
 target_sources(daemon PRIVATE gpu/attachment.c gpu/foreman.c gpu/pool.c)
 target_sources(daemon PRIVATE cluster/address.c cluster/cluster.c cluster/complaints.c

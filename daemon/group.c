@@ -27,6 +27,7 @@ static void destroy(struct loop_call *call) {
             channel_free(group->channels[index]);
     paid_segment_deinit(&group->memory);
     list_remove(&group->link);
+    free(group->holdups);
     free(group);
     holding_review_quarantine(job);
     job_unref(job);
@@ -163,7 +164,8 @@ static void act_on_failure(struct group *group) {
     struct failure failure;
     roster_read_failure(&group->roster, &failure);
     /* Every group ends with a departure, so that alone is no news. */
-    if (failure.status == GRADBUS_ETIMEOUT || failure.status == GRADBUS_EPROTOCOL)
+    if (failure.status == GRADBUS_ETIMEOUT || failure.status == GRADBUS_EDEADLOCK ||
+        failure.status == GRADBUS_EPROTOCOL)
         log_line(LOG_WARNING, "job \"%s\": group \"%s\" failed: %s", group->job->name,
                  group->roster.name, failure.text);
     successor_parent_failed(group, &failure);

@@ -33,9 +33,10 @@ struct group {
     bool has_shrunk;
     bool uses_gpu; /* a worker has had one of its channels */
     uint64_t last_warning_ns;
-    uint64_t splits;             /* that have ended */
-    struct successor *successor; /* the split or shrink that is under way */
-    struct member members[];     /* by seat; `client` is NULL once it has gone */
+    struct deadlock_graph *holdups; /* NULL until a rank has stalled */
+    uint64_t splits;                /* that have ended */
+    struct successor *successor;    /* the split or shrink that is under way */
+    struct member members[];        /* by seat; `client` is NULL once it has gone */
 };
 
 /* Seats the members. The caller gets a reference. */

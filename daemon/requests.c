@@ -4,6 +4,7 @@
 #include "daemon/buffer.h"
 #include "daemon/channel.h"
 #include "daemon/gpu/attachment.h"
+#include "daemon/holdups.h"
 #include "daemon/join.h"
 #include "daemon/span/inquiry.h"
 #include "daemon/successor.h"
@@ -86,6 +87,10 @@ static int handle_for_member(struct client *client, struct wire_request *request
         if (member->group->span)
             inquiry_begin(member->group->span, &request->overdue);
         return 0;
+    case WIRE_HOLDUP:
+        request->holdup.rank = member->rank;
+        holdups_take(member->group, &request->holdup, true);
+        return 0;
     default:
         return meet(client, member, request);
     }
@@ -116,6 +121,7 @@ int requests_handle(struct client *client, struct wire_request *request, size_t 
     case WIRE_FAILED:
     case WIRE_STALLED:
     case WIRE_OVERDUE:
+    case WIRE_HOLDUP:
         return handle_for_member(client, request);
     default:
         return ERROR(GRADBUS_EPROTOCOL, "it sent a message of type %u", request->type);

@@ -22,6 +22,7 @@ extern "C" {
 typedef struct gradbus_client gradbus_client;
 typedef struct gradbus_group gradbus_group;
 typedef struct gradbus_request gradbus_request;
+typedef struct gradbus_set gradbus_set;
 
 typedef enum gradbus_status {
     GRADBUS_OK = 0,
@@ -38,7 +39,8 @@ typedef enum gradbus_status {
     GRADBUS_EQUARANTINED = -11, /* a late rank may write to the buffer: see gradbus_reclaim */
     GRADBUS_ELIMIT = -12,       /* a documented limit, or one of the system's, was reached */
     GRADBUS_EPROTOCOL = -13,    /* a corrupt message or ring */
-    GRADBUS_ESYSTEM = -14       /* any other failure of a system call */
+    GRADBUS_ESYSTEM = -14,      /* any other failure of a system call */
+    GRADBUS_EDEADLOCK = -15     /* the ranks wait for each other across channels */
 } gradbus_status;
 
 typedef enum gradbus_dtype {
@@ -127,7 +129,7 @@ int gradbus_reclaim(gradbus_client *client, void *buffer);
 typedef struct gradbus_call {
     size_t size;
     uint32_t flags;
-    uint32_t channel;          /* operations are ordered within a channel, not between channels */
+    uint32_t channel;          /* between channels, only operations on the same bytes are ordered */
     void *stream;              /* a CUDA stream, for GPU memory */
     uint64_t timeout_ms;       /* default: the group's */
     gradbus_request **request; /* if set, the call returns at once and stores a request here */
@@ -202,6 +204,82 @@ int gradbus_gather(gradbus_group *group, const void *send, void *recv, size_t se
 int gradbus_scatter(gradbus_group *group, const void *send, void *recv, size_t recv_count,
                     gradbus_dtype dtype, int root, const gradbus_call *call);
 int gradbus_barrier(gradbus_group *group, const gradbus_call *call);
+
+/* Gradient sets. docs/training.md is the guide. */
+
+#define GRADBUS_MAX_DIMENSIONS 8
+#define GRADBUS_OWNERS (-1)       /* as a root: each parameter's owner */
+#define GRADBUS_SET_DEVICE 0x1u   /* `device` is set */
+#define GRADBUS_FETCH_JOINED 0x1u /* all ranks' tensors, joined along the first dimension */
+
+typedef enum gradbus_strategy {
+    GRADBUS_STRATEGY_ALLREDUCE = 0, /* every rank gets every gradient */
+    GRADBUS_STRATEGY_REDUCE = 1     /* only a tensor's owner gets its gradient */
+} gradbus_strategy;
+
+typedef enum gradbus_role {
+    GRADBUS_ROLE_PARAMETER = 0, /* a value and a gradient */
+    GRADBUS_ROLE_GRADIENT = 1,  /* a gradient, for a parameter that is kept elsewhere */
+    GRADBUS_ROLE_STATE = 2,     /* a value that is broadcast with the parameters */
+    GRADBUS_ROLE_LOCAL = 3      /* a value of each rank's own, such as its loss */
+} gradbus_role;
+
+typedef struct gradbus_set_options {
+    size_t size;
+    uint32_t flags;
+    int32_t device;        /* GRADBUS_HOST (default) or a CUDA ordinal */
+    int32_t strategy;      /* a gradbus_strategy */
+    uint32_t channels;     /* how many the buckets are spread over; default: 2 */
+    uint64_t bucket_bytes; /* default: 8 MiB */
+    double scale;          /* of the gradients' sum; default: 1 / ranks */
+} gradbus_set_options;
+
+/* Filled in by gradbus_set_find. Set `size` first. */
+typedef struct gradbus_tensor {
+    size_t size;
+    void *value, *gradient; /* NULL where its role has none */
+    size_t count;           /* elements */
+    size_t shape[GRADBUS_MAX_DIMENSIONS];
+    uint32_t dimensions;
+    int32_t dtype;  /* a gradbus_dtype */
+    int32_t owner;  /* the rank that updates it: with GRADBUS_STRATEGY_ALLREDUCE, the caller */
+    int32_t bucket; /* the same for gradients that are reduced together; -1 if it has none */
+} gradbus_tensor;
+
+typedef struct gradbus_fetch {
+    const char *name; /* "w" for a value, "w@GRAD" for a gradient */
+    void *copy;       /* host memory */
+    size_t bytes;     /* that there is room for */
+} gradbus_fetch;
+
+int gradbus_set_new(gradbus_group *group, const gradbus_set_options *options, gradbus_set **set);
+int gradbus_set_declare(gradbus_set *set, const char *name, gradbus_dtype dtype,
+                        const size_t *shape, size_t dimensions, gradbus_role role);
+/* Every rank calls it. It compares their declarations, and gives the tensors zeroed memory. */
+int gradbus_set_commit(gradbus_set *set, const gradbus_call *call);
+int gradbus_set_find(gradbus_set *set, const char *name, gradbus_tensor *tensor);
+/* Frees the tensors too. Leaving a group frees its remaining sets. */
+void gradbus_set_free(gradbus_set *set);
+
+/* Gives every rank the root's parameters and state, or with GRADBUS_OWNERS the owners' updates. */
+int gradbus_set_broadcast(gradbus_set *set, int root, const gradbus_call *call);
+/* The gradient has been written, or is zero in this step. Neither waits for another rank. */
+int gradbus_set_ready(gradbus_set *set, const char *name, const gradbus_call *call);
+int gradbus_set_skip(gradbus_set *set, const char *name, const gradbus_call *call);
+/* Waits for a tensor's reduced gradient, or with NULL for all that has been started. */
+int gradbus_set_wait(gradbus_set *set, const char *name, const gradbus_call *call);
+/* Skips the tensors that have not been marked, waits for every gradient, and ends the step. */
+int gradbus_set_finish(gradbus_set *set, const gradbus_call *call);
+
+/* Every rank calls it. It waits for all that feeds the tensors, and copies them to the host. */
+int gradbus_set_fetch(gradbus_set *set, const gradbus_fetch *fetches, size_t count, uint32_t flags,
+                      const gradbus_call *call);
+/* The output's first dimension is the input's times, or divided by, the number of ranks. An output
+ * that the set does not have is added to it. */
+int gradbus_set_allgather(gradbus_set *set, const char *input, const char *output,
+                          const gradbus_call *call);
+int gradbus_set_reduce_scatter(gradbus_set *set, const char *input, const char *output,
+                               gradbus_op op, const gradbus_call *call);
 
 #ifdef __cplusplus
 }

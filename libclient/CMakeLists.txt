@@ -1,8 +1,10 @@
 add_library(gradbus SHARED about.c across.c allocation.c buffers.c channel.c client.c collectives.c
-            connection.c discovery.c group.c identity.c meeting.c options.c progress.c request.c
-            streams.c sync.c)
+            connection.c discovery.c group.c hazards.c identity.c ledger.c meeting.c options.c
+            progress.c request.c streams.c sync.c vigil.c)
+target_sources(gradbus PRIVATE set/broadcast.c set/catalogue.c set/commit.c set/fetch.c
+               set/launch.c set/layout.c set/poll.c set/set.c set/shaped.c set/step.c)
 if(GRADBUS_HAS_CUDA)
-  target_sources(gradbus PRIVATE gpu/enqueue.c gpu/memory.c gpu/ordering.c gpu/port.c)
+  target_sources(gradbus PRIVATE gpu/cue.c gpu/enqueue.c gpu/memory.c gpu/ordering.c gpu/port.c)
 else()
   target_sources(gradbus PRIVATE gpu/off.c)
 endif()

@@ -29,6 +29,8 @@ COLD int channel_new(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
         .end_sequence = FIRST_SEQUENCE,
         .next_sequence = FIRST_SEQUENCE,
         .room_until = FIRST_SEQUENCE,
+        .ended_until = FIRST_SEQUENCE,
+        .borrowed_timeout_ns = UINT64_MAX,
         .needed = PTHREAD_COND_INITIALIZER,
         .segment = SEGMENT_NONE,
         .streams = {.segment = SEGMENT_NONE, .doorbell = -1},
@@ -55,6 +57,7 @@ void channel_free(struct channel *channel) {
     segment_deinit(&channel->segment);
     fd_close(&channel->map.doorbell);
     streams_deinit(&channel->streams);
+    ledger_deinit(&channel->ledger);
     pthread_mutex_destroy(&channel->gpu_lock);
     pthread_cond_destroy(&channel->needed);
     pthread_mutex_destroy(&channel->lock);
@@ -137,8 +140,11 @@ static void publish(struct channel *channel, struct collective *collective) {
         if (is_blocking && collective == channel_oldest(channel))
             send_input_ahead(channel, collective);
     }
-    if (collective_has_stream(collective))
+    if (collective_has_stream(collective)) {
         memcpy(entry->payload, &collective->stream.note, sizeof collective->stream.note);
+        if (collective->blockers)
+            stream_admit(&collective->stream);
+    }
     ring_entry_publish(entry, sequence, descriptor);
     atomic_store_explicit(&entry->submitted_ticks, clock_ticks(), memory_order_relaxed);
     group_watch_daemon(channel->group);
@@ -151,13 +157,28 @@ static void publish(struct channel *channel, struct collective *collective) {
         call_gpu_worker(channel, sequence);
 }
 
+/* Acquires the blockers' results. */
+NOINLINE static bool is_unblocked(const gradbus_group *group, struct blockers *blockers) {
+    for (; blockers->channels; blockers->channels &= blockers->channels - 1) {
+        int index = __builtin_ctz(blockers->channels);
+        const struct channel *other =
+            atomic_load_explicit(&group->channels[index], memory_order_acquire);
+        if (sequence_before(atomic_load_explicit(&other->ended_until, memory_order_acquire),
+                            blockers->until[index]))
+            return false;
+    }
+    return true;
+}
+
 static bool publish_waiting(struct channel *channel) {
     bool has_published = false;
-    while (channel_has_unpublished(channel) && !channel->has_offered_eager && has_room(channel) &&
-           !roster_has_failed(channel->map.roster)) {
-        struct list *link = channel->unpublished;
-        channel->unpublished = link->next;
-        publish(channel, CONTAINER_OF(link, struct collective, link));
+    while (channel_has_unpublished(channel) && !channel->has_offered_eager) {
+        struct collective *collective = CONTAINER_OF(channel->unpublished, struct collective, link);
+        if ((collective->blockers && !is_unblocked(channel->group, collective->blockers)) ||
+            !has_room(channel) || roster_has_failed(channel->map.roster))
+            break;
+        channel->unpublished = collective->link.next;
+        publish(channel, collective);
         has_published = true;
     }
     return has_published;
@@ -167,8 +188,41 @@ NOINLINE static bool channel_publish(struct channel *channel) {
     return publish_waiting(channel);
 }
 
+/* A decrease releases the collective's result. */
+static void count_left_behind(struct channel *channel, const struct collective *collective,
+                              int change) {
+    if (collective->mode != COLLECTIVE_BLOCKING)
+        atomic_store_explicit(&channel->left_behind,
+                              atomic_load_explicit(&channel->left_behind, memory_order_relaxed) +
+                                  (uint32_t)change,
+                              memory_order_release);
+}
+
+void channel_add_dependent(struct channel *channel, const struct channel *dependent,
+                           uint64_t until) {
+    if (!channel->dependents)
+        atomic_store_explicit(&channel->borrowed_timeout_ns, UINT64_MAX, memory_order_relaxed);
+    if (!channel->dependents || sequence_before(channel->awaited_until, until))
+        channel->awaited_until = until;
+    channel->dependents |= 1U << dependent->map.index;
+    atomic_store_explicit(&channel->ended_until, channel->operation.sequence, memory_order_release);
+}
+
+NOINLINE static void tell_dependents(struct channel *channel) {
+    atomic_store_explicit(&channel->ended_until, channel->operation.sequence, memory_order_release);
+    atomic_store_explicit(&channel->borrowed_timeout_ns, UINT64_MAX, memory_order_relaxed);
+    for (uint32_t left = channel->dependents; left; left &= left - 1)
+        bell_call_ranks(&atomic_load_explicit(&channel->group->channels[__builtin_ctz(left)],
+                                              memory_order_acquire)
+                             ->map);
+    if (channel->operation.sequence == channel->awaited_until)
+        channel->dependents = 0;
+}
+
 void channel_enqueue(struct channel *channel, struct collective *collective) {
-    collective->sequence = channel->end_sequence++;
+    collective->sequence = channel_end(channel);
+    atomic_store_explicit(&channel->end_sequence, collective->sequence + 1, memory_order_relaxed);
+    count_left_behind(channel, collective, 1);
     list_append(&channel->queue, &collective->link);
     if (!channel_has_unpublished(channel))
         channel->unpublished = &collective->link;
@@ -176,14 +230,14 @@ void channel_enqueue(struct channel *channel, struct collective *collective) {
     publish_waiting(channel);
 }
 
-/* The last use of a streamed collective, whose record goes with its slot. */
-NOINLINE static void free_slot(struct channel *channel, const struct collective *collective) {
-    struct failure *failure = &channel->streamed_failure;
-    if (collective->mode == COLLECTIVE_STREAMED && collective->status < 0 && !failure->status) {
+COLD static void keep_failure(struct channel *channel, const struct collective *collective) {
+    struct failure *failure = &channel->kept_failure;
+    bool is_ownerless =
+        collective->mode == COLLECTIVE_STREAMED || collective->mode == COLLECTIVE_DETACHED;
+    if (is_ownerless && !(collective->descriptor.flags & DESCRIPTOR_REFUSED) && !failure->status) {
         failure->status = collective->status;
         text_copy(failure->text, collective->text, sizeof failure->text);
     }
-    atomic_fetch_sub_explicit(&channel->streams.in_flight, 1, memory_order_release);
 }
 
 /* Ends the oldest collective, which its owner may free from then on. `cause` is for a failure. */
@@ -202,6 +256,7 @@ static void finish(struct channel *channel, int status, const char *cause) {
         bool is_named = strncmp(cause, text.chars, text.length) == 0;
         text_append(&text, ": %s", cause);
         text_copy(collective->text, is_named ? cause : text.chars, sizeof collective->text);
+        keep_failure(channel, collective);
     }
     operation_begin(operation, operation->sequence + 1);
     channel->staging = (struct staging){0};
@@ -209,10 +264,14 @@ static void finish(struct channel *channel, int status, const char *cause) {
     channel->is_bound = channel->has_offered_eager = false;
     channel->gpu_phase = GPU_NOT_INVOLVED;
     channel->unattended -= is_unattended(collective);
-    collective_release_buffers(collective);
+    collective_release(collective);
+    count_left_behind(channel, collective, -1);
+    if (channel->dependents)
+        tell_dependents(channel);
     enum collective_mode mode = collective->mode;
+    /* The last use of a streamed collective, whose record goes with its slot. */
     if (collective_has_stream(collective))
-        free_slot(channel, collective);
+        atomic_fetch_sub_explicit(&channel->streams.in_flight, 1, memory_order_release);
     if (mode == COLLECTIVE_DETACHED)
         free(collective);
     else if (mode != COLLECTIVE_STREAMED)

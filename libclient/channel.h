@@ -6,12 +6,13 @@
 
 #include "collective/backoff.h"
 #include "collective/staging.h"
-#include "libclient/request.h"
+#include "libclient/ledger.h"
 
 struct stall_clock {
     uint64_t waited_ns, last_look_ns; /* the latter is 0 while the clock is not running */
     uint64_t fingerprint;
-    bool has_warned, has_asked, was_suspended;
+    uint64_t last_word_ns; /* the waiting time until which a timeout is left to the daemon */
+    bool has_warned, has_asked, has_told_overlap, has_told_wait, was_suspended;
 };
 
 enum gpu_phase {
@@ -27,12 +28,19 @@ struct channel {
     struct channel_map map;
     struct patience patience;
 
-    struct list queue;        /* collectives, oldest first */
-    struct list *unpublished; /* the first that is not in the ring, or the queue's head */
-    uint64_t end_sequence;    /* one past the newest collective's */
-    uint64_t next_sequence;   /* the first unpublished one's */
-    uint64_t room_until;      /* entries before this were free when last looked at */
-    uint32_t unattended;      /* collectives that need this process while their caller is away */
+    struct list queue;             /* collectives, oldest first */
+    struct list *unpublished;      /* the first that is not in the ring, or the queue's head */
+    _Atomic uint64_t end_sequence; /* one past the newest collective's */
+    uint64_t next_sequence;        /* the first unpublished one's */
+    uint64_t room_until;           /* entries before this were free when last looked at */
+    uint32_t unattended; /* collectives that need this process while their caller is away */
+
+    /* For other channels, which use the atomic ones without the lock. */
+    _Atomic uint32_t left_behind; /* collectives whose caller has gone on */
+    uint32_t dependents; /* channels that wait for the collectives before `awaited_until` */
+    uint64_t awaited_until;
+    _Atomic uint64_t ended_until;         /* up to date only while there are dependents */
+    _Atomic uint64_t borrowed_timeout_ns; /* the shortest of theirs, for the oldest collective */
 
     /* The oldest collective's state. */
     struct operation operation;
@@ -50,10 +58,11 @@ struct channel {
     bool has_thread, is_closed;
 
     struct segment segment;
+    struct ledger ledger;
 
     struct streams streams;
-    struct failure streamed_failure; /* the first; its status is 0 if there is none */
-    pthread_mutex_t gpu_lock; /* held around CUDA calls, so never taken with the other held */
+    struct failure kept_failure; /* the first; its status is 0 if there is none */
+    pthread_mutex_t gpu_lock;    /* held around CUDA calls, so never taken with the other held */
     struct port *port;
 };
 
@@ -71,6 +80,19 @@ static inline bool channel_has_unpublished(const struct channel *channel) {
     return channel->unpublished != &channel->queue;
 }
 
+static inline uint64_t channel_end(const struct channel *channel) {
+    return atomic_load_explicit(&channel->end_sequence, memory_order_relaxed);
+}
+
+/* Whether the oldest collective was waiting for another channel when last looked at. */
+static inline bool channel_is_held(const struct channel *channel) {
+    const struct collective *oldest = channel_oldest(channel);
+    return oldest && oldest->blockers && oldest->blockers->channels;
+}
+
+/* `until` is past the oldest collective. */
+void channel_add_dependent(struct channel *channel, const struct channel *dependent,
+                           uint64_t until);
 void channel_enqueue(struct channel *channel, struct collective *collective);
 /* Takes one step. `works` allows copying and arithmetic. False if there was none to take. */
 bool channel_advance(struct channel *channel, bool works);

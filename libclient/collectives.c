@@ -1,21 +1,14 @@
 /* The collective calls: check the arguments, describe them, and hand them to a channel. */
+#include "libclient/collectives.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "collective/eager.h"
 #include "libclient/gpu/gpu.h"
+#include "libclient/hazards.h"
 #include "libclient/options.h"
 #include "libclient/progress.h"
-
-struct arguments {
-    enum kind kind;
-    const void *send;
-    void *recv;
-    size_t count;
-    gradbus_dtype dtype;
-    gradbus_op op;
-    int root;
-};
 
 static const char *const side_names[SIDE_COUNT] = {"send", "recv"};
 
@@ -109,11 +102,14 @@ static enum refusal describe(gradbus_group *group, const struct arguments *argum
     struct descriptor *descriptor = &collective->descriptor;
     *descriptor = (struct descriptor){
         .count = arguments->count,
+        .tag = arguments->tag,
         .root = arguments->root,
         .kind = (uint8_t)arguments->kind,
         .dtype = (uint8_t)MIN((unsigned)arguments->dtype, (unsigned)UINT8_MAX),
         .op = (uint8_t)MIN((unsigned)arguments->op, (unsigned)OP_COUNT),
     };
+    if (arguments->factor != 0)
+        shape_set_factor(descriptor, arguments->factor);
     collective->addresses[SEND] = (char *)arguments->send;
     collective->addresses[RECV] = arguments->recv;
     enum refusal refusal = check_scalars(arguments, descriptor, group->size);
@@ -142,7 +138,7 @@ COLD static int refuse(struct collective *collective, enum kind kind, enum refus
                        int status) {
     struct channel *channel = collective->channel;
     gradbus_group *group = channel->group;
-    collective_release_buffers(collective);
+    collective_release(collective);
     error_format("%s on group \"%s\", rank %u: %s", shapes[kind].name, group->roster.name,
                  group->rank, error_text());
     ERROR_KEEP();
@@ -187,7 +183,7 @@ static struct collective *new_request(const struct collective *described) {
 }
 
 COLD static int fail_for_lack_of_memory(struct collective *described) {
-    collective_release_buffers(described);
+    collective_release(described);
     return group_fail_here(described->channel->group, ERROR_NO_MEMORY());
 }
 
@@ -196,6 +192,15 @@ NOINLINE static int start(struct collective *described, gradbus_request **reques
     if (!collective)
         return fail_for_lack_of_memory(described);
     *request = &collective->request;
+    progress_submit(collective->channel, collective);
+    return 0;
+}
+
+NOINLINE static int detach(struct collective *described) {
+    struct collective *collective = malloc(sizeof *collective);
+    if (!collective)
+        return fail_for_lack_of_memory(described);
+    memcpy(collective, described, offsetof(struct collective, status));
     progress_submit(collective->channel, collective);
     return 0;
 }
@@ -242,7 +247,7 @@ NOINLINE static int call_on_gpu(gradbus_group *group, const struct arguments *ar
     collective->mode =
         call->flags && !call->request ? COLLECTIVE_STREAMED : COLLECTIVE_NON_BLOCKING;
     struct gpu_site site = {.refusal = REFUSAL_GPU};
-    collective_release_buffers(collective);
+    collective_release(collective);
     enum refusal refusal = describe(group, arguments, collective, &site);
     if (refusal == REFUSAL_STREAM && has_gpu_side(group, collective))
         return refuse(collective, arguments->kind, REFUSAL_MIXED,
@@ -251,37 +256,47 @@ NOINLINE static int call_on_gpu(gradbus_group *group, const struct arguments *ar
     if (refusal)
         return refuse(collective, arguments->kind, refusal,
                       site.status < 0 ? site.status : status_of(refusal));
-    collective->descriptor.tag = collective->descriptor.count ? TAG_GPU : 0;
-    return submit_on_gpu(collective, call, &site);
+    collective->descriptor.tag |= collective->descriptor.count ? TAG_GPU : 0;
+    return hazards_find(collective) < 0 ? fail_for_lack_of_memory(collective)
+                                        : submit_on_gpu(collective, call, &site);
 }
 
-static int find_channel(gradbus_group *group, enum kind kind, const gradbus_call *call,
-                        struct collective *collective) {
+static int find_channel(gradbus_group *group, const struct arguments *arguments,
+                        const gradbus_call *call, struct collective *collective) {
     int status = group_check_channel(group, call->channel);
     if (status < 0)
         return status;
+    if ((atomic_load_explicit(&group->lent_channels, memory_order_relaxed) >> call->channel & 1) &&
+        !arguments->is_from_set)
+        return ERROR(GRADBUS_EINVAL,
+                     "channel %u has been lent to a gradient set; use a lower one, or use it "
+                     "before committing a set",
+                     call->channel);
     collective->timeout_ns = group_timeout_ns(group, call);
     if (!roster_has_failed(&group->roster))
         return group_channel(group, call->channel, collective->timeout_ns, &collective->channel);
     status = group_failure(group);
-    return ERROR(status, "%s on group \"%s\": %s", shapes[kind].name, group->roster.name,
+    return ERROR(status, "%s on group \"%s\": %s", shapes[arguments->kind].name, group->roster.name,
                  error_text());
 }
 
 /* Flattened, since a small collective takes little longer than the calls would. */
-FLATTEN static int call_collective(gradbus_group *group, const struct arguments *arguments,
-                                   const gradbus_call *given) {
+FLATTEN int collective_call(gradbus_group *group, const struct arguments *arguments,
+                            const gradbus_call *given) {
     gradbus_call call = {0};
     int status = given ? options_read_call(given, &call) : 0;
     if (call.request)
         *call.request = NULL;
     struct collective collective; /* not zeroed, since most of it is room for an error message */
     if (status == 0)
-        status = find_channel(group, arguments->kind, &call, &collective);
+        status = find_channel(group, arguments, &call, &collective);
     if (status < 0)
         return status;
-    collective.mode = call.request ? COLLECTIVE_NON_BLOCKING : COLLECTIVE_BLOCKING;
+    collective.mode = call.request             ? COLLECTIVE_NON_BLOCKING
+                      : arguments->is_detached ? COLLECTIVE_DETACHED
+                                               : COLLECTIVE_BLOCKING;
     collective.buffers[SEND] = collective.buffers[RECV] = NULL;
+    collective.blockers = NULL;
     atomic_init(&collective.is_done, false);
     enum refusal refusal =
         call.flags ? FOUND_GPU_MEMORY : describe(group, arguments, &collective, NULL);
@@ -289,14 +304,24 @@ FLATTEN static int call_collective(gradbus_group *group, const struct arguments 
         return call_on_gpu(group, arguments, &call, &collective);
     if (refusal)
         return refuse(&collective, arguments->kind, refusal, status_of(refusal));
-    if (call.request)
-        return start(&collective, call.request);
+    if (hazards_find(&collective) < 0)
+        return fail_for_lack_of_memory(&collective);
+    if (collective.mode != COLLECTIVE_BLOCKING)
+        return call.request ? start(&collective, call.request) : detach(&collective);
     progress_submit(collective.channel, &collective);
     return outcome(&collective);
 }
 
+int collective_refuse(gradbus_group *group, enum kind kind, const gradbus_call *call, int status) {
+    struct collective collective = {0};
+    if (call->request)
+        *call->request = NULL;
+    int found = find_channel(group, &(struct arguments){kind}, call, &collective);
+    return found < 0 ? found : refuse(&collective, kind, REFUSAL_TENSOR, status);
+}
+
 #define CALL(kind, count, op, root) \
-    call_collective(group, &(struct arguments){kind, send, recv, count, dtype, op, root}, call)
+    collective_call(group, &(struct arguments){kind, send, recv, count, dtype, op, root}, call)
 
 int gradbus_allreduce(gradbus_group *group, const void *send, void *recv, size_t count,
                       gradbus_dtype dtype, gradbus_op op, const gradbus_call *call) {
@@ -339,5 +364,5 @@ int gradbus_scatter(gradbus_group *group, const void *send, void *recv, size_t r
 }
 
 int gradbus_barrier(gradbus_group *group, const gradbus_call *call) {
-    return call_collective(group, &(struct arguments){.kind = KIND_BARRIER}, call);
+    return collective_call(group, &(struct arguments){.kind = KIND_BARRIER}, call);
 }

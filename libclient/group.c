@@ -4,6 +4,7 @@
 
 #include "libclient/gpu/gpu.h"
 #include "libclient/progress.h"
+#include "libclient/set/set.h"
 #include "shm/bell.h"
 
 #define FOR_EACH_CHANNEL(channel, group)                       \
@@ -47,8 +48,10 @@ int group_new(gradbus_client *client, const struct wire_reply *reply, int roster
         .references = 1,
         .opening_lock = PTHREAD_MUTEX_INITIALIZER,
         .failing_lock = PTHREAD_MUTEX_INITIALIZER,
+        .sets_lock = PTHREAD_MUTEX_INITIALIZER,
     };
     text_copy(group->roster.name, reply->group.name, sizeof group->roster.name);
+    list_init(&group->sets);
     client_ref(client);
     pthread_mutex_lock(&client->groups_lock);
     list_append(&client->groups, &group->link);
@@ -75,6 +78,7 @@ void group_unref(gradbus_group *group) {
     segment_deinit(&group->segment);
     pthread_mutex_destroy(&group->opening_lock);
     pthread_mutex_destroy(&group->failing_lock);
+    pthread_mutex_destroy(&group->sets_lock);
     client_unref(group->client);
     free(group);
 }
@@ -87,8 +91,10 @@ int group_channel(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
     pthread_mutex_lock(&group->opening_lock);
     *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
     int status = *channel ? 0 : channel_new(group, index, timeout_ns, channel);
-    if (status == 0)
+    if (status == 0) {
         atomic_store_explicit(&group->channels[index], *channel, memory_order_release);
+        atomic_fetch_or_explicit(&group->open_channels, 1U << index, memory_order_release);
+    }
     pthread_mutex_unlock(&group->opening_lock);
     if (status < 0)
         return group_fail_here(group,
@@ -148,6 +154,7 @@ void group_warn(gradbus_group *group, const char *text) {
 }
 
 void group_settle(gradbus_group *group) {
+    sets_close(group);
     struct channel *channel;
     FOR_EACH_CHANNEL (channel, group)
         progress_settle(channel);
@@ -180,6 +187,7 @@ void gradbus_leave(gradbus_group *group) {
     ERROR_KEEP();
     gradbus_client *client = group->client;
     group_withdraw(group);
+    sets_free(group);
     struct channel *channel;
     FOR_EACH_CHANNEL (channel, group)
         gpu_close_channel(channel);

@@ -15,12 +15,17 @@ struct gradbus_group {
     uint64_t timeout_ns;
     struct roster roster;
     struct channel *_Atomic channels[MAX_CHANNELS];
+    _Atomic uint32_t open_channels;
+    _Atomic uint32_t lent_channels;    /* to gradient sets, for good */
+    _Atomic uint32_t claimed_channels; /* those of them that a set has now */
 
     struct segment segment;
     struct list link; /* in the client's groups */
     _Atomic size_t references;
     pthread_mutex_t opening_lock; /* for new channels */
     pthread_mutex_t failing_lock; /* for this rank's record in the roster */
+    pthread_mutex_t sets_lock;
+    struct list sets;
 };
 
 /* From the daemon's reply to a join, split or shrink. After a failure the rank has left. */

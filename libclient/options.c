@@ -6,7 +6,7 @@
 #include "shm/wire.h"
 
 /* The structs' sizes in the first release, which is also what a `size` of 0 stands for. */
-enum { CONNECT_BYTES = 40, ALLOC_BYTES = 24, JOIN_BYTES = 40, CALL_BYTES = 40 };
+enum { CONNECT_BYTES = 40, ALLOC_BYTES = 24, JOIN_BYTES = 40, CALL_BYTES = 40, SET_BYTES = 40 };
 enum { PLAUSIBLE_BYTES = 4096 };
 
 NOINLINE static int copy(const char *type, const void *given, void *options, size_t own_bytes,
@@ -47,3 +47,4 @@ DEFINE_READER(options_read_join, gradbus_join_options, JOIN_BYTES,
               GRADBUS_JOIN_RANK | GROUP_OPTIONS)
 DEFINE_READER(options_read_call, gradbus_call, CALL_BYTES,
               GRADBUS_CALL_STREAM | GRADBUS_CALL_CHANNEL_STREAM)
+DEFINE_READER(options_read_set, gradbus_set_options, SET_BYTES, GRADBUS_SET_DEVICE)

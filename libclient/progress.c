@@ -4,20 +4,12 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
-#include "collective/match.h"
-#include "collective/stall.h"
-#include "libclient/across.h"
+#include "libclient/vigil.h"
 #include "shm/bell.h"
 
-/* A sleeper wakes this often to look at the daemon and at its timeout. */
-#define SLEEP_NS (50 * NS_PER_MS)
 /* Nobody rings for a free ring entry, since that would cost every operation a fence. Nor does a
  * stream. */
 #define NAP_NS (200 * NS_PER_US)
-/* A longer gap between two looks may mean that the whole job was suspended, as by Ctrl-Z. The first
- * one is not held against the others. */
-#define SUSPENSION_NS NS_PER_S
-#define LATEST_WARNING_NS (30 * NS_PER_S)
 /* After a failure, how long a worker gets to finish its task before the buffer is quarantined. */
 #define LATE_WORKER_GRACE_NS (500 * NS_PER_MS)
 
@@ -27,17 +19,9 @@
 /* After the GPU worker's death, how long ranks get to catch up with the calls of the fastest. */
 #define CATCH_UP_NS (2 * NS_PER_S)
 
-/* How long the daemon gets to ask the other nodes who is late. */
-#define INQUIRY_NS (2 * NS_PER_S)
-
 #define LONG_ACROSS_BYTES (256 * KIB)
 
 enum { GRACE_POLL_US = 200 };
-
-/* What a caller waits for: the end of the collectives before a sequence number. */
-struct goal {
-    uint64_t until, timeout_ns;
-};
 
 static struct goal goal_of(const struct collective *collective) {
     return (struct goal){collective->sequence + 1, collective->timeout_ns};
@@ -127,68 +111,9 @@ NOINLINE static bool settle_if_failed(struct channel *channel) {
     return true;
 }
 
-static void describe_stall(const struct channel *channel, uint64_t waited_ns,
-                           struct rank_set *blamed, struct text *text) {
-    match_name_operation(&channel->map, channel->operation.sequence,
-                         channel_oldest(channel)->descriptor.kind, text);
-    text_append(text, " has waited %.3g s for ", ns_to_seconds(waited_ns));
-    if (channel->group->spans_nodes)
-        text_append(text, "the daemon");
-    else if (channel->gpu_phase)
-        stall_explain_gpu(&channel->operation,
-                          atomic_load_explicit(&channel->streams.signals, memory_order_acquire),
-                          blamed, text);
-    else
-        stall_explain(&channel->operation, channel->is_bound, blamed, text);
-}
-
-/* Counts the time for which the oldest collective has not moved; warns, and then fails the group.
- */
-static void watch_stall(struct channel *channel, const struct goal *goal) {
-    struct stall_clock *stall = &channel->stall;
-    uint64_t now_ns = clock_now_ns();
-    bool spans_nodes = channel->group->spans_nodes;
-    bool has_begun = channel->is_bound || channel->gpu_phase || spans_nodes;
-    uint64_t fingerprint = has_begun ? stall_fingerprint(&channel->operation) : 0;
-    if (!stall->last_look_ns || fingerprint != stall->fingerprint)
-        *stall = (struct stall_clock){.last_look_ns = now_ns, .fingerprint = fingerprint};
-    uint64_t gap_ns = now_ns - stall->last_look_ns;
-    stall->last_look_ns = now_ns;
-    if (gap_ns > SUSPENSION_NS && !stall->was_suspended) {
-        stall->was_suspended = true;
-        return;
-    }
-    uint64_t sleeps_before = stall->waited_ns / SLEEP_NS;
-    stall->waited_ns += gap_ns;
-    if ((channel->is_bound || spans_nodes) && stall->waited_ns / SLEEP_NS != sleeps_before)
-        bell_ring_again(&channel->map, channel->operation.sequence);
-
-    uint64_t timeout_ns = channel_oldest(channel)->timeout_ns;
-    timeout_ns = goal ? MIN(timeout_ns, goal->timeout_ns) : timeout_ns;
-    bool has_timed_out = stall->waited_ns >= timeout_ns;
-    if (!has_timed_out &&
-        (stall->has_warned || stall->waited_ns < MIN(timeout_ns / 2, LATEST_WARNING_NS)))
-        return;
-    stall->has_warned = true;
-    if (spans_nodes && stall->waited_ns < timeout_ns + INQUIRY_NS) {
-        if (!stall->has_asked)
-            across_report_stall(channel, stall->waited_ns, has_timed_out);
-        stall->has_asked = has_timed_out;
-        return;
-    }
-    struct rank_set blamed = {0};
-    struct text text = {0};
-    describe_stall(channel, stall->waited_ns, &blamed, &text);
-    if (!has_timed_out) {
-        group_warn(channel->group, text.chars);
-        return;
-    }
-    text_append(&text, "; if that is only slow, raise GRADBUS_TIMEOUT");
-    group_fail(channel->group, GRADBUS_ETIMEOUT, text.chars, &blamed);
-}
-
 static bool needs_thread(const struct channel *channel) {
-    return !channel->waiters && (channel->unattended || channel_has_unpublished(channel));
+    return !channel->waiters &&
+           (channel->unattended || channel->dependents || channel_has_unpublished(channel));
 }
 
 /* `goal` is NULL for the channel's thread. */
@@ -202,13 +127,13 @@ NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal
     if (channel_advance(channel, true))
         return true;
     group_watch_daemon(channel->group);
-    watch_stall(channel, goal);
+    vigil_look(channel, goal, goal != NULL);
     if (settle_if_failed(channel))
         return true;
-    bool naps =
-        channel->unpublished == channel->queue.next || channel->gpu_phase > GPU_AWAITS_WORKER;
+    bool naps = (channel->unpublished == channel->queue.next && !channel_is_held(channel)) ||
+                channel->gpu_phase > GPU_AWAITS_WORKER;
     unlock(channel);
-    bell_sleep(&channel->map, armed, naps ? NAP_NS : SLEEP_NS);
+    bell_sleep(&channel->map, armed, naps ? NAP_NS : VIGIL_INTERVAL_NS);
     lock(channel);
     return false;
 }
@@ -300,10 +225,31 @@ void progress_submit(struct channel *channel, struct collective *collective) {
     unlock_and_hand_over(channel);
 }
 
-void progress_wait(struct channel *channel, const struct collective *collective) {
+void progress_wait_until(struct channel *channel, uint64_t until, uint64_t timeout_ns) {
     lock(channel);
-    wait_locked(channel, goal_of(collective));
+    wait_locked(channel, (struct goal){until, timeout_ns});
     unlock_and_hand_over(channel);
+}
+
+void progress_wait(struct channel *channel, const struct collective *collective) {
+    progress_wait_until(channel, collective->sequence + 1, collective->timeout_ns);
+}
+
+int progress_find_conflict(struct channel *channel, const struct footprint *footprint,
+                           const struct channel *dependent, uint64_t *number) {
+    lock(channel);
+    int status = ledger_find(&channel->ledger, &channel->queue, footprint, number);
+    /* The daemon may have done it long ago. */
+    while (*number >= sequence_number(channel->operation.sequence) &&
+           channel_advance(channel, false)) {
+    }
+    if (*number < sequence_number(channel->operation.sequence))
+        *number = 0;
+    if (*number && dependent)
+        channel_add_dependent(channel, dependent, FIRST_SEQUENCE + *number);
+    ERROR_KEEP();
+    unlock_and_hand_over(channel);
+    return status;
 }
 
 void progress_test(struct channel *channel, const struct collective *collective) {
@@ -315,7 +261,7 @@ void progress_test(struct channel *channel, const struct collective *collective)
     if (!collective_is_done(collective)) {
         group_watch_daemon(channel->group);
         struct goal goal = goal_of(collective);
-        watch_stall(channel, &goal);
+        vigil_look(channel, &goal, false);
         /* With streams, settling may take a while, and the thread is there to do it. */
         if (roster_has_failed(channel->map.roster) &&
             !atomic_load_explicit(&channel->streams.in_flight, memory_order_relaxed) &&
@@ -328,8 +274,8 @@ void progress_test(struct channel *channel, const struct collective *collective)
 int progress_sync(struct channel *channel, bool waits, uint64_t timeout_ns) {
     lock(channel);
     if (waits)
-        wait_locked(channel, (struct goal){channel->end_sequence, timeout_ns});
-    const struct failure *failure = &channel->streamed_failure;
+        wait_locked(channel, (struct goal){channel_end(channel), timeout_ns});
+    const struct failure *failure = &channel->kept_failure;
     int status = failure->status < 0 ? ERROR(failure->status, "%s", failure->text) : 0;
     /* Their streams have been released, though they may not have ended. */
     if (status == 0 && roster_gpu_has_failed(channel->map.roster) &&

@@ -1,6 +1,8 @@
 /* A call that has begun: a collective, or a meeting that forms a group. */
 #pragma once
 
+#include <stdlib.h>
+
 #include "collective/shape.h"
 #include "libclient/group.h"
 #include "libclient/streams.h"
@@ -15,8 +17,14 @@ struct gradbus_request {
 enum collective_mode {
     COLLECTIVE_BLOCKING, /* on its caller's stack */
     COLLECTIVE_NON_BLOCKING,
-    COLLECTIVE_DETACHED, /* only keeps its rank's place in the channel, and frees itself */
+    COLLECTIVE_DETACHED, /* frees itself; unless it was refused, the channel keeps its failure */
     COLLECTIVE_STREAMED, /* left on a stream with no request; the channel keeps its failure */
+};
+
+/* The other channels that a collective waits for, and the sequence numbers that they must reach. */
+struct blockers {
+    uint32_t channels;
+    uint64_t until[MAX_CHANNELS];
 };
 
 struct collective {
@@ -29,6 +37,7 @@ struct collective {
     struct buffer *buffers[SIDE_COUNT]; /* NULL for ordinary memory */
     uint64_t sequence, timeout_ns;
     struct stream_part stream;
+    struct blockers *blockers; /* NULL as a rule */
 
     _Atomic bool is_done; /* releases the two below */
     int status;
@@ -43,7 +52,10 @@ static inline bool collective_has_stream(const struct collective *collective) {
     return collective->descriptor.flags & DESCRIPTOR_STREAM;
 }
 
-static inline void collective_release_buffers(struct collective *collective) {
+static inline void collective_release(struct collective *collective) {
+    if (collective->blockers)
+        free(collective->blockers);
+    collective->blockers = NULL;
     for (enum side side = SEND; side < SIDE_COUNT; side++) {
         if (collective->buffers[side])
             buffer_release(collective->buffers[side]);

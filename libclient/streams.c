@@ -3,7 +3,7 @@
 #include "base/cleanup.h"
 
 void streams_begin(struct streams *streams, uint32_t rank, const struct signal_note *note,
-                   unsigned flags, uint64_t rounds, struct stream_part *part) {
+                   unsigned flags, uint64_t rounds, bool is_held, struct stream_part *part) {
     *part = (struct stream_part){
         .note = *note,
         .slot =
@@ -13,7 +13,7 @@ void streams_begin(struct streams *streams, uint32_t rank, const struct signal_n
     };
     /* A stream may not have looked at the slot's last `done` yet. The new base is past it. */
     atomic_store_explicit(&part->slot->ready, note->base, memory_order_relaxed);
-    atomic_store_explicit(&part->slot->done, note->base, memory_order_release);
+    atomic_store_explicit(&part->slot->done, note->base - is_held, memory_order_release);
     atomic_fetch_add_explicit(&streams->in_flight, 1, memory_order_relaxed);
 }
 

@@ -24,15 +24,20 @@ struct stream_part {
     uint32_t last_ready, last_done; /* the words' final values */
 };
 
-/* Takes the note's slot, which is free. */
+/* Takes the note's slot, which is free. If it `is_held`, `done` starts one tick before the base. */
 void streams_begin(struct streams *streams, uint32_t rank, const struct signal_note *note,
-                   unsigned flags, uint64_t rounds, struct stream_part *part);
+                   unsigned flags, uint64_t rounds, bool is_held, struct stream_part *part);
 void streams_deinit(struct streams *streams);
 
 /* Whether the worker has finished an operation whose descriptors agree. `ranks` counts all nodes.
  */
 bool streams_is_committed(const struct streams *streams, const struct operation *operation,
                           uint32_t ranks);
+
+/* Lets a held stream begin to stage. */
+static inline void stream_admit(const struct stream_part *part) {
+    signal_raise(&part->slot->done, part->note.base);
+}
 
 /* Any error must have been recorded first: the stream's owner looks for it next. */
 static inline void stream_release(const struct stream_part *part) {

@@ -22,9 +22,7 @@ void bell_call_engine(const struct channel_map *map, uint64_t sequence) {
     wake_engine(map, sequence);
 }
 
-NOINLINE void bell_ring(const struct channel_map *map, uint64_t sequence) {
-    struct channel_page *page = map->page;
-    wake_engine(map, sequence);
+static void wake_sleepers(struct channel_page *page) {
     /* Adding one clears the flag and changes the value. If that fails, another waker has done it.
      */
     uint32_t signal = atomic_load_explicit(&page->signal, memory_order_relaxed);
@@ -32,6 +30,16 @@ NOINLINE void bell_ring(const struct channel_map *map, uint64_t sequence) {
         atomic_compare_exchange_strong_explicit(&page->signal, &signal, signal + 1,
                                                 memory_order_release, memory_order_relaxed))
         wake_all(page);
+}
+
+void bell_call_ranks(const struct channel_map *map) {
+    bell_fence();
+    wake_sleepers(map->page);
+}
+
+NOINLINE void bell_ring(const struct channel_map *map, uint64_t sequence) {
+    wake_engine(map, sequence);
+    wake_sleepers(map->page);
 }
 
 void bell_ring_again(const struct channel_map *map, uint64_t sequence) {

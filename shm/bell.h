@@ -35,6 +35,8 @@ static inline bool bell_has_listeners(const struct channel_map *map, uint64_t se
 void bell_ring(const struct channel_map *map, uint64_t sequence);
 /* Call after storing progress that concerns only the daemon. */
 void bell_call_engine(const struct channel_map *map, uint64_t sequence);
+/* The same for the ranks. */
+void bell_call_ranks(const struct channel_map *map);
 /* For an operation that is not moving: the rank that had to ring may have been stopped first. */
 void bell_ring_again(const struct channel_map *map, uint64_t sequence);
 /* Wakes the ranks whatever the flag says, as after a failure. */

@@ -32,6 +32,11 @@ static inline bool sequence_before(uint64_t a, uint64_t b) {
     return (int64_t)(a - b) < 0;
 }
 
+/* Operations as people count them, from 1. */
+static inline uint64_t sequence_number(uint64_t sequence) {
+    return sequence - FIRST_SEQUENCE + 1;
+}
+
 /* Raises a word that holds a sequence number, and orders nothing. */
 static inline void sequence_raise(_Atomic uint64_t *word, uint64_t sequence) {
     uint64_t seen = atomic_load_explicit(word, memory_order_relaxed);

@@ -54,6 +54,7 @@ enum wire_type {
     WIRE_GPU_FREE,    /* one-way. A client unmaps a block before it frees its last buffer there. */
     WIRE_GPU_CHANNEL, /* reply: the bytes in a slot of staging, the signals and a doorbell */
     WIRE_OVERDUE,     /* one-way: an operation between nodes is not moving */
+    WIRE_HOLDUP,      /* one-way: the rank holds operations back until another channel moves */
 };
 
 /* The flags of a join on which all ranks must agree. */
@@ -63,6 +64,23 @@ struct overdue {
     uint64_t sequence, waited_ns;
     uint32_t channel;
     uint8_t kind, has_timed_out;
+};
+
+enum holdup_cause {
+    HOLDUP_OVERLAP,       /* they have been called, and need the other channel's bytes */
+    HOLDUP_PROCESS_WAITS, /* they have not, and the only thread that could call them is blocked */
+    HOLDUP_THREAD_WAITS,  /* another thread may yet call them, so this one alone is not sure */
+};
+
+enum { HOLDUP_CHANNELS = 32 };
+
+/* Operations go by their numbers, from 1. */
+struct holdup {
+    uint64_t head;    /* the awaited channel's first that has not ended on this rank */
+    uint64_t awaited; /* the one that the rank waits for there */
+    uint64_t held[HOLDUP_CHANNELS]; /* the first that it holds back on each channel, or 0 */
+    uint32_t channel, rank;         /* the daemon fills in the rank */
+    uint32_t cause, has_timed_out;
 };
 
 /* A GPU worker that takes this long to answer is killed, which fails the requests that wait. */
@@ -106,6 +124,7 @@ struct wire_request {
             uint32_t options; /* join */
         } meet;
         struct overdue overdue;
+        struct holdup holdup;
         char text[ERROR_TEXT_BYTES];
     };
 };

@@ -37,13 +37,14 @@ gradbus_test(unit decisions daemon)
 gradbus_test(system fabric fabric)
 gradbus_test(unit holds daemon)
 
-add_library(harness STATIC system/harness.c system/exercise.c system/nodes.c)
+add_library(harness STATIC system/drill.c system/exercise.c system/harness.c system/nodes.c
+            system/program.c)
 target_compile_definitions(harness PRIVATE GRADBUSD="$<TARGET_FILE:gradbusd>"
                            SYSTEM_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/system")
 target_link_libraries(harness PUBLIC gradbus reference shm cluster_key)
 add_dependencies(harness gradbusd)
-foreach(name bad_input collectives failure garbage groups memory node_collectives node_failure
-             node_groups process requests threads)
+foreach(name bad_input collectives failure garbage groups hazards memory node_collectives
+             node_failure node_groups process requests sets threads)
   gradbus_test(system ${name} harness)
 endforeach()
 

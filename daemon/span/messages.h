@@ -21,6 +21,7 @@ enum message_type {
     MESSAGE_SEATS,
     MESSAGE_QUESTION,
     MESSAGE_ANSWER,
+    MESSAGE_HOLDUP,
 };
 
 /* Every message starts with this. */
@@ -117,6 +118,14 @@ struct inquiry_message {
     uint32_t channel, serial;
     struct rank_set absent, slow;
 };
+
+struct holdup_message {
+    struct message head;
+    struct holdup holdup;
+};
+
+_Static_assert(sizeof(struct holdup_message) != sizeof(struct inquiry_message),
+               "a daemon that does not know the message ignores it by its size");
 
 /* Whether a message has the fixed part, and then exactly `count` items. */
 static inline bool message_fits(const struct message *message, size_t bytes, size_t fixed_bytes,

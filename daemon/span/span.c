@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "daemon/gpu/attachment.h"
+#include "daemon/holdups.h"
 #include "daemon/server.h"
 #include "daemon/span/bridge.h"
 #include "daemon/span/crossing.h"
@@ -260,6 +261,8 @@ void span_take_message(struct span *span, uint64_t from, struct message *message
                message_fits(message, bytes, sizeof(struct seats_message),
                             sizeof(struct offered_seat))) {
         take_seats(span, peer, (struct seats_message *)message, bytes);
+    } else if (message->type == MESSAGE_HOLDUP && bytes == sizeof(struct holdup_message)) {
+        holdups_take(span->group, &((struct holdup_message *)message)->holdup, false);
     } else if (bytes == sizeof(struct inquiry_message)) {
         inquiry_take_message(span, node, (struct inquiry_message *)message);
     }

@@ -34,6 +34,10 @@ static int enqueue_staged(const struct passage *passage) {
     uint64_t rounds = passage->plan.rounds;
     /* The operation before may have come through another stream. */
     int status = DRIVER(cuStreamWaitEvent, passage->stream, passage->berth->staging_drained, 0);
+    if (status == 0 && passage->is_held)
+        status = DRIVER(cuStreamWaitValue32, passage->stream,
+                        berth_word(passage->berth, passage->note.slot, DONE_WORD),
+                        passage->note.base, CU_STREAM_WAIT_VALUE_GEQ);
     for (uint64_t round = 0; round < rounds + STAGING_SLOTS && status == 0; round++) {
         if (round >= STAGING_SLOTS)
             status = await(passage, round - STAGING_SLOTS);

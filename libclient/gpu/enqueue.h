@@ -14,6 +14,7 @@ struct passage {
     char *addresses[SIDE_COUNT];
     uint32_t rank;
     bool awaits_result; /* even if it does not stage */
+    bool is_held;       /* for a collective on another channel */
 };
 
 /* The berth's context is current. It may block while the stream's queue is full. */

@@ -41,3 +41,37 @@ int gpu_sync_channel(UNUSED struct channel *channel, UNUSED void *stream) {
 }
 
 void gpu_close_channel(UNUSED struct channel *channel) {}
+
+int gpu_cue_new(UNUSED int ordinal, UNUSED struct cue **cue) {
+    return refuse();
+}
+
+void gpu_cue_free(UNUSED struct cue *cue) {}
+
+int gpu_cue_check(UNUSED const struct cue *cue, UNUSED void *stream) {
+    return refuse();
+}
+
+int gpu_cue_add(UNUSED struct cue *cue, UNUSED void *stream, UNUSED bool is_last) {
+    return refuse();
+}
+
+int gpu_cue_precede(UNUSED struct cue *cue, UNUSED struct channel *channel) {
+    return refuse();
+}
+
+void gpu_cue_follow(UNUSED struct cue *cue, UNUSED struct channel *channel) {}
+
+int gpu_cue_await(UNUSED const struct cue *cue, UNUSED void *stream) {
+    return refuse();
+}
+
+int gpu_cue_zero(UNUSED const struct cue *cue, UNUSED void *address, UNUSED size_t bytes,
+                 UNUSED void *stream) {
+    return refuse();
+}
+
+int gpu_cue_download(UNUSED const struct cue *cue, UNUSED void *to, UNUSED const void *from,
+                     UNUSED size_t bytes, UNUSED void *stream) {
+    return refuse();
+}

@@ -1,4 +1,6 @@
 /* Which stream a call's work goes to, and what it waits for there. */
+#include "libclient/gpu/ordering.h"
+
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -52,6 +54,12 @@ static int refuse_capture(CUstream stream, enum refusal *refusal) {
                                        "would not repeat the call; make it outside the capture");
 }
 
+int ordering_check_stream(CUstream stream, const struct gpu *gpu) {
+    enum refusal refusal;
+    int status = find_gpu(stream, &gpu);
+    return status < 0 ? status : refuse_capture(stream, &refusal);
+}
+
 /* `from` is on the berth's GPU, whose context is current. */
 static int hand_over(const struct berth *berth, CUstream from, CUstream to) {
     int status = DRIVER(cuEventRecord, berth->handover, from);
@@ -101,6 +109,7 @@ static int prepare(const struct collective *collective, const gradbus_call *call
         .addresses = {collective->addresses[SEND], collective->addresses[RECV]},
         .rank = channel->group->rank,
         .awaits_result = call->flags == GRADBUS_CALL_STREAM,
+        .is_held = collective->blockers != NULL,
     };
     cut_for_gpu(&passage->plan, &passage->call, channel->group->size, is_staged,
                 channel->streams.slot_bytes);
@@ -119,7 +128,7 @@ static void take_slot(struct channel *channel, struct passage *passage, struct s
     passage->note = (struct signal_note){staging ? staging->place : 0,
                                          port->next_slot++ % SIGNAL_SLOTS, port->next_base};
     streams_begin(&channel->streams, channel->group->seat, &passage->note, passage->call.flags,
-                  passage->plan.rounds, part);
+                  passage->plan.rounds, passage->is_held, part);
     port->next_base = part->last_ready;
     port->last_done = part->last_done;
 }

@@ -1,0 +1,130 @@
+/* The fetch barrier: the ranks agree on the names, each copies its own tensors once nothing more
+ * writes to them, and none goes on before all have. */
+#include <inttypes.h>
+
+#include "base/hash.h"
+#include "libclient/gpu/gpu.h"
+#include "libclient/hazards.h"
+#include "libclient/set/launch.h"
+#include "libclient/set/step.h"
+
+struct order {
+    gradbus_set *set;
+    const gradbus_fetch *fetches;
+    size_t count;
+    bool joins;
+    gradbus_call call;
+};
+
+static int check_one(const struct order *order, const gradbus_fetch *fetch, uint64_t *hash) {
+    const gradbus_set *set = order->set;
+    struct tensor *tensor;
+    enum part part;
+    int status = catalogue_find_part(&set->catalogue, fetch->name, &tensor, &part);
+    if (status == 0 && part == GRADIENT)
+        status = step_check_awaitable(set, tensor);
+    if (status < 0)
+        return status;
+    uint64_t bytes = tensor->bytes * (order->joins ? set->group->size : 1);
+    if (bytes && (!fetch->copy || fetch->bytes < bytes))
+        return ERROR(GRADBUS_EINVAL,
+                     "the copy of \"%s\" takes %" PRIu64 " bytes, and has room for %zu",
+                     fetch->name, bytes, fetch->copy ? fetch->bytes : 0);
+    if (bytes && set->group->client->has_driver && gpu_owns(fetch->copy))
+        return ERROR(GRADBUS_EINVAL, "the copy of \"%s\" must be in host memory", fetch->name);
+    *hash = hash_bytes(hash_bytes(*hash, &tensor->declared, sizeof tensor->declared), &part,
+                       sizeof part);
+    return 0;
+}
+
+static int check(const struct order *order, uint64_t *hash) {
+    gradbus_set *set = order->set;
+    *hash = hash_bytes(HASH_SEED, &order->joins, sizeof order->joins);
+    pthread_mutex_lock(&set->lock);
+    int status = set_check_working(set);
+    if (status == 0 && order->count && !order->fetches)
+        status = ERROR(GRADBUS_EINVAL, "the list of tensors is null");
+    if (status == 0 && set_is_on_gpu(set))
+        status = gpu_cue_check(set->buckets->cue, order->call.stream);
+    for (size_t index = 0; index < order->count && status == 0; index++)
+        status = check_one(order, &order->fetches[index], hash);
+    pthread_mutex_unlock(&set->lock);
+    return status;
+}
+
+static gradbus_call on_host(const struct order *order) {
+    return (gradbus_call){.channel = order->call.channel, .timeout_ms = order->call.timeout_ms};
+}
+
+/* A barrier that fails on every rank if `status` is a failure on any. */
+static int meet(const struct order *order, int status, uint64_t hash) {
+    gradbus_group *group = order->set->group;
+    gradbus_call call = on_host(order);
+    if (status < 0)
+        return collective_refuse(group, KIND_BARRIER, &call, status);
+    return collective_call(group, &(struct arguments){KIND_BARRIER, .tag = hash & ~TAG_GPU}, &call);
+}
+
+static int copy_own(const struct order *order, const gradbus_fetch *fetch) {
+    gradbus_set *set = order->set;
+    uint64_t timeout_ns = group_timeout_ns(set->group, &order->call);
+    gradbus_call call = on_host(order);
+    struct tensor *tensor;
+    enum part part;
+    pthread_mutex_lock(&set->lock);
+    int status = catalogue_find_part(&set->catalogue, fetch->name, &tensor, &part);
+    if (status == 0 && part == GRADIENT)
+        status = step_await_launch(set, tensor, timeout_ns);
+    if (status == 0 && tensor->bucket)
+        status = launch_await(set, tensor->bucket, &call);
+    pthread_mutex_unlock(&set->lock);
+    if (status < 0 || !tensor->bytes)
+        return status;
+    const char *from = tensor->parts[part];
+    char *to = (char *)fetch->copy + (order->joins ? set->group->rank * tensor->bytes : 0);
+    status = hazards_await_writers(set->group, (struct range){(uintptr_t)from, tensor->bytes},
+                                   timeout_ns);
+    /* A collective that was left on a stream may have failed with the worker, and not the group. */
+    if (status == 0 && set_is_on_gpu(set))
+        status = gradbus_group_status(set->group);
+    if (status == 0 && set_is_on_gpu(set))
+        return gpu_cue_download(set->buckets->cue, to, from, tensor->bytes, order->call.stream);
+    if (status == 0)
+        memmove(to, from, tensor->bytes);
+    return status;
+}
+
+static int join(const struct order *order, const gradbus_fetch *fetch) {
+    gradbus_set *set = order->set;
+    gradbus_call call = on_host(order);
+    struct tensor *tensor;
+    enum part part;
+    pthread_mutex_lock(&set->lock);
+    int status = catalogue_find_part(&set->catalogue, fetch->name, &tensor, &part);
+    pthread_mutex_unlock(&set->lock);
+    if (status < 0 || !tensor->bytes)
+        return status;
+    return gradbus_allgather(set->group, (char *)fetch->copy + set->group->rank * tensor->bytes,
+                             fetch->copy, tensor->bytes, GRADBUS_U8, &call);
+}
+
+int gradbus_set_fetch(gradbus_set *set, const gradbus_fetch *fetches, size_t count, uint32_t flags,
+                      const gradbus_call *given) {
+    struct order order = {set, fetches, count, flags & GRADBUS_FETCH_JOINED};
+    int status = set_read_call(set, given, &order.call);
+    if (status < 0)
+        return status;
+    uint64_t hash = 0;
+    status = flags & ~GRADBUS_FETCH_JOINED
+                 ? ERROR(GRADBUS_EUNSUPPORTED, "the flags %#x are unknown to this library", flags)
+                 : check(&order, &hash);
+    status = meet(&order, status, hash);
+    if (status == 0) {
+        for (size_t index = 0; index < count && status == 0; index++)
+            status = copy_own(&order, &fetches[index]);
+        status = meet(&order, status, hash);
+    }
+    for (size_t index = 0; index < count && order.joins && status == 0; index++)
+        status = join(&order, &fetches[index]);
+    return status < 0 ? ERROR(status, "set_fetch: %s", error_text()) : 0;
+}

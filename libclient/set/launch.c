@@ -1,0 +1,92 @@
+#include "libclient/set/launch.h"
+
+#include "libclient/gpu/gpu.h"
+#include "libclient/progress.h"
+
+static int launch(gradbus_set *set, struct bucket *bucket, enum part part,
+                  struct arguments arguments) {
+    struct channel *channel = bucket->channel;
+    arguments.send = arguments.recv = bucket->parts[part];
+    arguments.dtype = bucket->first->declared.dtype;
+    arguments.count = bucket->bytes / dtype_size(arguments.dtype);
+    arguments.is_from_set = arguments.is_detached = true;
+    gradbus_call call = {.flags = bucket->cue ? GRADBUS_CALL_CHANNEL_STREAM : 0,
+                         .channel = channel->map.index};
+    int status = bucket->cue ? gpu_cue_precede(bucket->cue, channel) : 0;
+    if (status == 0)
+        status = collective_call(set->group, &arguments, &call);
+    if (status < 0)
+        return set_fail(set, status);
+    if (bucket->cue)
+        gpu_cue_follow(bucket->cue, channel);
+    bucket->has_launched = true;
+    bucket->until = channel_end(channel);
+    set->latest[channel->map.index] = bucket;
+    return 0;
+}
+
+int launch_reduction(gradbus_set *set, struct bucket *bucket) {
+    bool has_owner = set->options.strategy == GRADBUS_STRATEGY_REDUCE;
+    double scale = set->options.scale;
+    int status = launch(set, bucket, GRADIENT,
+                        (struct arguments){
+                            .kind = has_owner ? KIND_REDUCE : KIND_ALLREDUCE,
+                            .op = scale == 0 ? GRADBUS_AVG : GRADBUS_SUM,
+                            .root = has_owner ? (int)bucket->first->owner : 0,
+                            .factor = scale == 1 ? 0 : scale,
+                        });
+    if (status == 0)
+        bucket->launched_in = set->step;
+    return status;
+}
+
+int launch_broadcast(gradbus_set *set, struct bucket *bucket, uint32_t root) {
+    return launch(set, bucket, VALUE,
+                  (struct arguments){.kind = KIND_BROADCAST, .root = (int)root});
+}
+
+int launch_await(gradbus_set *set, const struct bucket *bucket, const gradbus_call *call) {
+    if (!bucket->has_launched)
+        return 0;
+    struct channel *channel = bucket->channel;
+    uint64_t until = bucket->until;
+    int status = call->flags ? gpu_cue_await(bucket->cue, call->stream) : 0;
+    if (status < 0)
+        return set_fail(set, status);
+    pthread_mutex_unlock(&set->lock);
+    if (!call->flags)
+        progress_wait_until(channel, until, group_timeout_ns(set->group, call));
+    status = progress_sync(channel, false, 0);
+    pthread_mutex_lock(&set->lock);
+    if (status < 0) {
+        ERROR_KEEP();
+        group_fail(set->group, status, error_text(), NULL);
+    }
+    return status;
+}
+
+/* After a failure too, so that no collective is left to write. */
+int launch_await_all(gradbus_set *set, const gradbus_call *call) {
+    int first = 0;
+    struct error_copy reason;
+    for (uint32_t left = set->channels; left; left &= left - 1) {
+        const struct bucket *bucket = set->latest[__builtin_ctz(left)];
+        int status = bucket ? launch_await(set, bucket, call) : 0;
+        if (status < 0 && first == 0) {
+            first = status;
+            reason = error_save();
+        }
+    }
+    if (first < 0)
+        error_restore(&reason);
+    return first;
+}
+
+int launch_conclude(gradbus_set *set, int status, const gradbus_call *call) {
+    if (status == 0)
+        return launch_await_all(set, call);
+    status = set_fail(set, status);
+    ERROR_KEEP();
+    launch_await_all(set, call);
+    return status;
+}

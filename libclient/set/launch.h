@@ -1,0 +1,14 @@
+/* A bucket's collectives. Each call needs the set's lock, and any failure fails the group. */
+#pragma once
+
+#include "libclient/set/set.h"
+
+int launch_reduction(gradbus_set *set, struct bucket *bucket);
+int launch_broadcast(gradbus_set *set, struct bucket *bucket, uint32_t root);
+
+/* Makes the call's stream wait for the bucket's latest collective. With no stream the caller waits,
+ * and lets go of the lock meanwhile. */
+int launch_await(gradbus_set *set, const struct bucket *bucket, const gradbus_call *call);
+int launch_await_all(gradbus_set *set, const gradbus_call *call);
+/* The same after a series of launches, whose outcome is `status`. */
+int launch_conclude(gradbus_set *set, int status, const gradbus_call *call);

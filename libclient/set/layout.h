@@ -1,0 +1,7 @@
+/* Gives a set's tensors their owners, buckets and memory. Every rank comes to the same layout. */
+#pragma once
+
+#include "libclient/set/set.h"
+
+/* After a failure, set_dismantle undoes it. */
+int layout_build(gradbus_set *set);

@@ -1,0 +1,180 @@
+#include "libclient/set/step.h"
+
+#include <inttypes.h>
+
+#include "libclient/gpu/gpu.h"
+#include "libclient/set/launch.h"
+#include "libclient/set/poll.h"
+
+void step_begin_next(gradbus_set *set) {
+    set->step++;
+    set->is_stepping = false;
+    set->remaining_count = set->filled_count = 0;
+    for (uint32_t index = 0; index < set->bucket_count; index++) {
+        struct bucket *bucket = &set->buckets[index];
+        if (bucket->parts[GRADIENT]) {
+            bucket->unmarked = bucket->tensor_count;
+            set->remaining[set->remaining_count++] = index;
+        }
+    }
+}
+
+static int find_gradient(const gradbus_set *set, const char *name, struct tensor **tensor) {
+    int status = catalogue_find(&set->catalogue, name, tensor);
+    if (status == 0 && !(*tensor)->parts[GRADIENT])
+        return ERROR(GRADBUS_EINVAL, "\"%s\" has no gradient", name);
+    return status;
+}
+
+/* The last step may have been left to a stream, and this one need not be the same. */
+static int zero(const struct tensor *tensor, const gradbus_call *call) {
+    if (tensor->bucket->cue)
+        return gpu_cue_zero(tensor->bucket->cue, tensor->parts[GRADIENT], tensor->bytes,
+                            call->stream);
+    memset(tensor->parts[GRADIENT], 0, tensor->bytes);
+    return 0;
+}
+
+static int mark(gradbus_set *set, struct tensor *tensor, bool is_unused, bool is_leaving,
+                const gradbus_call *call) {
+    struct bucket *bucket = tensor->bucket;
+    int status = is_unused ? zero(tensor, call) : 0;
+    if (status == 0 && bucket->cue)
+        status = gpu_cue_add(bucket->cue, call->stream, bucket->unmarked == 1);
+    if (status < 0)
+        return status;
+    tensor->marked_in = set->step;
+    set->is_stepping = true;
+    return --bucket->unmarked ? 0 : poll_note_filled(set, is_leaving);
+}
+
+/* Steps tend to repeat their order, and a comparison costs far less than a look-up. */
+static int find_next_to_mark(gradbus_set *set, const char *name, struct tensor **tensor) {
+    struct tensor *last = set->marked_last;
+    *tensor = last ? last->marked_next : NULL;
+    if (!*tensor || !name || strcmp((*tensor)->declared.name, name) != 0) {
+        int status = find_gradient(set, name, tensor);
+        if (status < 0)
+            return status;
+        if (last)
+            last->marked_next = *tensor;
+    }
+    set->marked_last = *tensor;
+    __builtin_prefetch((*tensor)->marked_next);
+    return 0;
+}
+
+static int mark_by_name(gradbus_set *set, const char *name, bool is_unused,
+                        const gradbus_call *given) {
+    gradbus_call call;
+    struct tensor *tensor;
+    int status = set_read_call(set, given, &call);
+    if (status < 0)
+        return status;
+    pthread_mutex_lock(&set->lock);
+    status = set_check_working(set);
+    if (status == 0)
+        status = find_next_to_mark(set, name, &tensor);
+    if (status == 0 && step_has_marked(set, tensor))
+        status = ERROR(
+            GRADBUS_EINVAL,
+            "\"%s\" has been marked already in this step; gradbus_set_finish ends a step", name);
+    if (status == 0)
+        status = mark(set, tensor, is_unused, true, &call);
+    pthread_mutex_unlock(&set->lock);
+    return set_explain(set, is_unused ? "set_skip" : "set_ready", status);
+}
+
+FLATTEN int gradbus_set_ready(gradbus_set *set, const char *name, const gradbus_call *call) {
+    return mark_by_name(set, name, false, call);
+}
+
+int gradbus_set_skip(gradbus_set *set, const char *name, const gradbus_call *call) {
+    return mark_by_name(set, name, true, call);
+}
+
+int step_check_awaitable(const gradbus_set *set, const struct tensor *tensor) {
+    if (!set->is_stepping || !tensor->bucket->unmarked)
+        return 0;
+    if (!step_has_marked(set, tensor))
+        return ERROR(GRADBUS_EINVAL, "\"%s\" has not been marked in this step",
+                     tensor->declared.name);
+    const struct tensor *other = tensor->bucket->first;
+    while (step_has_marked(set, other))
+        other = other->next_in_bucket;
+    return ERROR(GRADBUS_EINVAL,
+                 "\"%s\" shares a bucket with \"%s\", which this rank has not marked; call "
+                 "gradbus_set_ready or gradbus_set_skip for that first",
+                 tensor->declared.name, other->declared.name);
+}
+
+int step_await_launch(gradbus_set *set, const struct tensor *tensor, uint64_t timeout_ns) {
+    int status = step_check_awaitable(set, tensor);
+    return status == 0 && set->is_stepping ? poll_await(set, tensor->bucket, timeout_ns) : status;
+}
+
+static int check_stream(const gradbus_set *set, const gradbus_call *call) {
+    if (!set->is_committed)
+        return set_check_working(set);
+    return call->flags ? gpu_cue_check(set->buckets->cue, call->stream) : 0;
+}
+
+static int wait_for_tensor(gradbus_set *set, const char *name, const gradbus_call *call) {
+    struct tensor *tensor;
+    int status = check_stream(set, call);
+    if (status < 0 || !name)
+        return status < 0 ? status : launch_await_all(set, call);
+    status = find_gradient(set, name, &tensor);
+    if (status == 0)
+        status = step_await_launch(set, tensor, group_timeout_ns(set->group, call));
+    return status < 0 ? status : launch_await(set, tensor->bucket, call);
+}
+
+int gradbus_set_wait(gradbus_set *set, const char *name, const gradbus_call *given) {
+    gradbus_call call;
+    int status = set_read_call(set, given, &call);
+    if (status < 0)
+        return status;
+    pthread_mutex_lock(&set->lock);
+    status = wait_for_tensor(set, name, &call);
+    pthread_mutex_unlock(&set->lock);
+    return set_explain(set, "set_wait", status);
+}
+
+static int skip_the_rest(gradbus_set *set, const gradbus_call *call) {
+    int status = 0;
+    for (struct bucket *bucket = set->buckets; bucket < set->buckets + set->bucket_count; bucket++)
+        for (struct tensor *tensor = bucket->first; status == 0 && bucket->unmarked;
+             tensor = tensor->next_in_bucket)
+            if (!step_has_marked(set, tensor))
+                status = mark(set, tensor, true, false, call);
+    return status;
+}
+
+static int finish(gradbus_set *set, const gradbus_call *call) {
+    int status = check_stream(set, call);
+    if (status == 0 && set->is_finishing)
+        status = ERROR(GRADBUS_EINVAL, "another thread is finishing this step");
+    if (status < 0)
+        return status;
+    set->is_finishing = true;
+    status = skip_the_rest(set, call);
+    if (status == 0)
+        status = poll_await(set, NULL, group_timeout_ns(set->group, call));
+    status = launch_conclude(set, status, call);
+    if (status == 0)
+        step_begin_next(set);
+    set->is_finishing = false;
+    return status;
+}
+
+int gradbus_set_finish(gradbus_set *set, const gradbus_call *given) {
+    gradbus_call call;
+    int status = set_read_call(set, given, &call);
+    if (status < 0)
+        return status;
+    pthread_mutex_lock(&set->lock);
+    status = finish(set, &call);
+    pthread_mutex_unlock(&set->lock);
+    return set_explain(set, "set_finish", status);
+}

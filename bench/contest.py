@@ -55,10 +55,13 @@ def build(compiler: str, peer: str, program: Path, *flags: str) -> str:
     return str(program)
 
 
-def build_gradbus(prefix: Path, scratch: Path) -> str:
+def gradbus_flags(prefix: Path) -> list[str]:
     includes = [f"-I{prefix}/include", f"-I{HERE.parent}/include"]
-    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgradbus"]
-    return build("cc", "gradbus", scratch / "gradbus", *includes, *libraries)
+    return [*includes, f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgradbus"]
+
+
+def build_gradbus(prefix: Path, scratch: Path) -> str:
+    return build("cc", "gradbus", scratch / "gradbus", *gradbus_flags(prefix))
 
 
 def build_mpi(flavour: str, prefix: Path | None, scratch: Path) -> tuple[str, str] | None:

@@ -129,6 +129,8 @@ enum step channel_step(struct post *post) {
     struct operation *operation = &post->operation;
     if (group_has_failed(post->channel->group) || roster_has_failed(post->channel->map.roster))
         return STEP_IDLE;
+    if (bell_is_attended(&post->channel->map))
+        return STEP_NOT_NEEDED;
     if (post->is_bound) {
         if (operation_work(operation))
             return STEP_MOVED;

@@ -41,6 +41,7 @@ int channel_open(struct group *group, uint32_t index);
 void channel_free(struct channel *channel);
 
 enum step {
+    STEP_NOT_NEEDED,
     STEP_IDLE,
     STEP_MOVED,
     STEP_BEGAN_LARGE, /* an operation that is worth more engines */

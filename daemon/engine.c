@@ -127,21 +127,21 @@ static bool collect(struct engine *engine) {
     return !list_is_empty(&engine->round);
 }
 
-static bool step(struct engine *engine, struct post *post) {
+static enum step step(struct engine *engine, struct post *post) {
     struct channel *channel = post->channel;
     enum step result = channel_step(post);
     if (result == STEP_BEGAN_LARGE && engine->index == channel->home)
         call_helpers(engine->engines, channel, post->operation.plan.lanes);
-    if (result != STEP_IDLE)
+    if (result >= STEP_MOVED)
         post->idle_since_ns = 0;
-    return result != STEP_IDLE;
+    return result;
 }
 
 static void leave(struct engine *engine, struct post *post) {
     struct channel *channel = post->channel;
     if (engine->index == channel->home) {
         bell_set_engine_asleep(&channel->map, true);
-        if (step(engine, post)) {
+        if (step(engine, post) >= STEP_MOVED) {
             bell_set_engine_asleep(&channel->map, false);
             return;
         }
@@ -172,12 +172,14 @@ static void *run(void *argument) {
         bool has_moved = false;
         LIST_FOR_EACH (link, &engine->round) {
             struct post *post = CONTAINER_OF(link, struct post, link);
-            if (step(engine, post))
-                has_moved = true;
-            else
+            enum step result = step(engine, post);
+            has_moved |= result >= STEP_MOVED;
+            if (result == STEP_NOT_NEEDED)
+                leave(engine, post);
+            else if (result == STEP_IDLE)
                 linger(engine, post);
         }
-        if (!has_moved)
+        if (!has_moved && !list_is_empty(&engine->round))
             sched_yield();
     }
     return NULL;

@@ -227,6 +227,10 @@ void progress_submit(struct channel *channel, struct collective *collective) {
 
 void progress_wait_until(struct channel *channel, uint64_t until, uint64_t timeout_ns) {
     lock(channel);
+    _Atomic uint64_t *attended = &channel->map.page->rings[channel->group->seat].attended;
+    if (channel->group->assists &&
+        atomic_load_explicit(attended, memory_order_relaxed) < sequence_number(until - 1))
+        atomic_store_explicit(attended, sequence_number(until - 1), memory_order_relaxed);
     wait_locked(channel, (struct goal){until, timeout_ns});
     unlock_and_hand_over(channel);
 }

@@ -11,6 +11,15 @@ static void wake_all(struct channel_page *page) {
     syscall(SYS_futex, &page->signal, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
+NOINLINE bool bell_is_attended(const struct channel_map *map) {
+    uint64_t last = sequence_number(
+        atomic_load_explicit(&map->page->delegated_until, memory_order_relaxed) - 1);
+    for (uint32_t rank = 0; rank < map->roster->size; rank++)
+        if (atomic_load_explicit(&map->page->rings[rank].attended, memory_order_relaxed) < last)
+            return false;
+    return true;
+}
+
 static void wake_engine(const struct channel_map *map, uint64_t sequence) {
     if (bell_engine_listens(map, sequence) &&
         atomic_exchange_explicit(&map->page->engine_asleep, 0, memory_order_relaxed))

@@ -20,9 +20,14 @@ static inline bool bell_is_delegated(const struct channel_map *map, uint64_t seq
                            atomic_load_explicit(&map->page->delegated_until, memory_order_relaxed));
 }
 
+/* Whether every rank has come to wait for all that was left to the daemon. An engine would then
+ * only take a rank's CPU, and hold up the task that the rank had claimed. */
+bool bell_is_attended(const struct channel_map *map);
+
 static inline bool bell_engine_listens(const struct channel_map *map, uint64_t sequence) {
     return map->doorbell >= 0 && bell_is_delegated(map, sequence) &&
-           atomic_load_explicit(&map->page->engine_asleep, memory_order_relaxed);
+           atomic_load_explicit(&map->page->engine_asleep, memory_order_relaxed) &&
+           !bell_is_attended(map);
 }
 
 /* Call after storing progress on an operation: would anyone sleep through it? */

@@ -91,6 +91,7 @@ struct ring_entry {
 
 struct ring {
     _Alignas(128) _Atomic uint64_t retired; /* the first operation that the rank still needs */
+    _Atomic uint64_t attended; /* it runs tasks until the operation of this number has ended */
     struct ring_entry entries[RING_ENTRIES];
     _Alignas(4096) char eager[2][EAGER_BYTES];
     char staging[STAGING_SLOTS][STAGING_SLOT_BYTES];

@@ -23,7 +23,7 @@ struct declaration {
 struct tensor {
     _Alignas(CACHE_LINE_BYTES) uint64_t marked_in; /* the last step in which it was marked */
     struct bucket *bucket;                         /* NULL if it has a buffer of its own */
-    struct tensor *marked_next;                    /* the last time, and so probably the next */
+
     struct declaration declared;
     struct tensor *next_in_bucket;
     uint64_t bytes, offset; /* in the bucket */

@@ -107,5 +107,6 @@ int layout_build(gradbus_set *set) {
         return status;
     set->remaining = calloc(set->catalogue.count, sizeof *set->remaining);
     set->votes = calloc(set->catalogue.count, sizeof *set->votes);
-    return set->remaining && set->votes ? 0 : ERROR_NO_MEMORY();
+    set->order = calloc(set->catalogue.count + 1 + ORDER_LOOKAHEAD, sizeof(void *));
+    return set->remaining && set->votes && set->order ? 0 : ERROR_NO_MEMORY();
 }

@@ -187,7 +187,9 @@ void set_dismantle(gradbus_set *set) {
     free(set->buckets);
     free(set->remaining);
     free(set->votes);
+    free(set->order);
     set->buckets = NULL;
+    set->order = NULL;
     set->remaining = set->votes = NULL;
     set->bucket_count = 0;
     atomic_fetch_and_explicit(&group->claimed_channels, ~set->channels, memory_order_relaxed);

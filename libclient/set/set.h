@@ -4,7 +4,7 @@
 #include "libclient/collectives.h"
 #include "libclient/set/catalogue.h"
 
-enum { MOST_SET_CHANNELS = 16 };
+enum { MOST_SET_CHANNELS = 16, ORDER_LOOKAHEAD = 8 };
 
 /* Tensors of one role, type and owner, back to back. Their values and gradients lie alike. */
 struct bucket {
@@ -39,7 +39,8 @@ struct gradbus_set {
     /* The step. */
     uint64_t step; /* from 1 */
     bool is_stepping, is_finishing;
-    struct tensor *marked_last;
+    struct tensor **order; /* in which tensors were last marked by name */
+    size_t marked_count;
     uint32_t *remaining; /* the gradient buckets that have not been launched, by index */
     uint32_t remaining_count, filled_count; /* and how many of those this rank has filled */
 

@@ -9,7 +9,7 @@
 void step_begin_next(gradbus_set *set) {
     set->step++;
     set->is_stepping = false;
-    set->remaining_count = set->filled_count = 0;
+    set->marked_count = set->remaining_count = set->filled_count = 0;
     for (uint32_t index = 0; index < set->bucket_count; index++) {
         struct bucket *bucket = &set->buckets[index];
         if (bucket->parts[GRADIENT]) {
@@ -45,23 +45,25 @@ static int mark(gradbus_set *set, struct tensor *tensor, bool is_unused, bool is
         return status;
     tensor->marked_in = set->step;
     set->is_stepping = true;
+    set->marked_count++;
     return --bucket->unmarked ? 0 : poll_note_filled(set, is_leaving);
 }
 
 /* Steps tend to repeat their order, and a comparison costs far less than a look-up. */
-static int find_next_to_mark(gradbus_set *set, const char *name, struct tensor **tensor) {
-    struct tensor *last = set->marked_last;
-    *tensor = last ? last->marked_next : NULL;
-    if (!*tensor || !name || strcmp((*tensor)->declared.name, name) != 0) {
-        int status = find_gradient(set, name, tensor);
-        if (status < 0)
-            return status;
-        if (last)
-            last->marked_next = *tensor;
+static int find_next_to_mark(const gradbus_set *set, const char *name, struct tensor **tensor) {
+    struct tensor **expected = &set->order[set->marked_count];
+    const char *ahead = (const char *)expected[ORDER_LOOKAHEAD];
+    if (ahead) {
+        __builtin_prefetch(ahead);
+        __builtin_prefetch(ahead + CACHE_LINE_BYTES);
     }
-    set->marked_last = *tensor;
-    __builtin_prefetch((*tensor)->marked_next);
-    return 0;
+    *tensor = *expected;
+    if (*tensor && name && strcmp((*tensor)->declared.name, name) == 0)
+        return 0;
+    int status = find_gradient(set, name, tensor);
+    if (status == 0)
+        *expected = *tensor;
+    return status;
 }
 
 static int mark_by_name(gradbus_set *set, const char *name, bool is_unused,

@@ -149,8 +149,12 @@ static void publish(struct channel *channel, struct collective *collective) {
     atomic_store_explicit(&entry->submitted_ticks, clock_ticks(), memory_order_relaxed);
     group_watch_daemon(channel->group);
     /* Only the last rank to arrive has news for anyone who sleeps. */
-    if (bell_has_listeners(map, sequence) && have_all_published(channel, sequence))
-        (channel->group->spans_nodes ? bell_call_engine : bell_ring)(map, sequence);
+    if (bell_has_listeners(map, sequence) && have_all_published(channel, sequence)) {
+        if (channel->group->spans_nodes)
+            bell_call_engine(map, sequence);
+        else
+            bell_announce(map, sequence, channel->group->seat);
+    }
     if (descriptor->flags & DESCRIPTOR_EAGER)
         eager_prepare_next(map, channel->group->seat, sequence, descriptor);
     else if (collective_has_stream(collective))
@@ -160,9 +164,8 @@ static void publish(struct channel *channel, struct collective *collective) {
 /* Acquires the blockers' results. */
 NOINLINE static bool is_unblocked(const gradbus_group *group, struct blockers *blockers) {
     for (; blockers->channels; blockers->channels &= blockers->channels - 1) {
-        int index = __builtin_ctz(blockers->channels);
-        const struct channel *other =
-            atomic_load_explicit(&group->channels[index], memory_order_acquire);
+        uint32_t index = (uint32_t)__builtin_ctz(blockers->channels);
+        const struct channel *other = group_open_channel(group, index);
         if (sequence_before(atomic_load_explicit(&other->ended_until, memory_order_acquire),
                             blockers->until[index]))
             return false;
@@ -188,14 +191,13 @@ NOINLINE static bool channel_publish(struct channel *channel) {
     return publish_waiting(channel);
 }
 
-/* A decrease releases the collective's result. */
-static void count_left_behind(struct channel *channel, const struct collective *collective,
-                              int change) {
-    if (collective->mode != COLLECTIVE_BLOCKING)
-        atomic_store_explicit(&channel->left_behind,
-                              atomic_load_explicit(&channel->left_behind, memory_order_relaxed) +
-                                  (uint32_t)change,
-                              memory_order_release);
+/* Clearing the bit releases the collectives' results. */
+NOINLINE static void count_left_behind(struct channel *channel, bool is_new) {
+    _Atomic uint32_t *busy = &channel->group->busy_channels;
+    if (is_new && channel->left_behind++ == 0)
+        atomic_fetch_or_explicit(busy, 1U << channel->map.index, memory_order_release);
+    if (!is_new && --channel->left_behind == 0)
+        atomic_fetch_and_explicit(busy, ~(1U << channel->map.index), memory_order_release);
 }
 
 void channel_add_dependent(struct channel *channel, const struct channel *dependent,
@@ -212,9 +214,7 @@ NOINLINE static void tell_dependents(struct channel *channel) {
     atomic_store_explicit(&channel->ended_until, channel->operation.sequence, memory_order_release);
     atomic_store_explicit(&channel->borrowed_timeout_ns, UINT64_MAX, memory_order_relaxed);
     for (uint32_t left = channel->dependents; left; left &= left - 1)
-        bell_call_ranks(&atomic_load_explicit(&channel->group->channels[__builtin_ctz(left)],
-                                              memory_order_acquire)
-                             ->map);
+        bell_call_ranks(&group_open_channel(channel->group, (uint32_t)__builtin_ctz(left))->map);
     if (channel->operation.sequence == channel->awaited_until)
         channel->dependents = 0;
 }
@@ -222,7 +222,8 @@ NOINLINE static void tell_dependents(struct channel *channel) {
 void channel_enqueue(struct channel *channel, struct collective *collective) {
     collective->sequence = channel_end(channel);
     atomic_store_explicit(&channel->end_sequence, collective->sequence + 1, memory_order_relaxed);
-    count_left_behind(channel, collective, 1);
+    if (collective->mode != COLLECTIVE_BLOCKING)
+        count_left_behind(channel, true);
     list_append(&channel->queue, &collective->link);
     if (!channel_has_unpublished(channel))
         channel->unpublished = &collective->link;
@@ -265,7 +266,8 @@ static void finish(struct channel *channel, int status, const char *cause) {
     channel->gpu_phase = GPU_NOT_INVOLVED;
     channel->unattended -= is_unattended(collective);
     collective_release(collective);
-    count_left_behind(channel, collective, -1);
+    if (collective->mode != COLLECTIVE_BLOCKING)
+        count_left_behind(channel, false);
     if (channel->dependents)
         tell_dependents(channel);
     enum collective_mode mode = collective->mode;

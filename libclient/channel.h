@@ -36,8 +36,8 @@ struct channel {
     uint32_t unattended; /* collectives that need this process while their caller is away */
 
     /* For other channels, which use the atomic ones without the lock. */
-    _Atomic uint32_t left_behind; /* collectives whose caller has gone on */
-    uint32_t dependents; /* channels that wait for the collectives before `awaited_until` */
+    uint32_t left_behind; /* collectives whose caller has gone on */
+    uint32_t dependents;  /* channels that wait for the collectives before `awaited_until` */
     uint64_t awaited_until;
     _Atomic uint64_t ended_until;         /* up to date only while there are dependents */
     _Atomic uint64_t borrowed_timeout_ns; /* the shortest of theirs, for the oldest collective */

@@ -16,6 +16,7 @@ struct gradbus_group {
     struct roster roster;
     struct channel *_Atomic channels[MAX_CHANNELS];
     _Atomic uint32_t open_channels;
+    _Atomic uint32_t busy_channels;    /* with collectives whose caller has gone on */
     _Atomic uint32_t lent_channels;    /* to gradient sets, for good */
     _Atomic uint32_t claimed_channels; /* those of them that a set has now */
 
@@ -48,6 +49,11 @@ static inline int group_check_channel(const gradbus_group *group, uint32_t index
 
 static inline uint64_t group_timeout_ns(const gradbus_group *group, const gradbus_call *call) {
     return call->timeout_ms ? ms_to_ns(call->timeout_ms) : group->timeout_ns;
+}
+
+/* NULL if this rank has not used it. */
+static inline struct channel *group_open_channel(const gradbus_group *group, uint32_t index) {
+    return atomic_load_explicit(&group->channels[index], memory_order_acquire);
 }
 
 /* Opens the channel on first use. A failure fails the group, since the ranks are out of step. */

@@ -2,21 +2,12 @@
 
 #include "libclient/progress.h"
 
-/* A blocking call in another thread has no order with this one. */
-static struct channel *if_busy(const gradbus_group *group, uint32_t index) {
-    struct channel *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
-    return channel && atomic_load_explicit(&channel->left_behind, memory_order_acquire) ? channel
-                                                                                        : NULL;
-}
-
 NOINLINE int hazards_search(struct collective *collective, uint32_t channels) {
     const struct channel *own = collective->channel;
+    const struct footprint footprint = footprint_of(collective);
     for (; channels; channels &= channels - 1) {
         uint32_t index = (uint32_t)__builtin_ctz(channels);
-        struct channel *other = if_busy(own->group, index);
-        if (!other)
-            continue;
-        struct footprint footprint = footprint_of(collective);
+        struct channel *other = group_open_channel(own->group, index);
         uint64_t number;
         int status = progress_find_conflict(other, &footprint, own, &number);
         if (status < 0)
@@ -34,12 +25,11 @@ NOINLINE int hazards_search(struct collective *collective, uint32_t channels) {
 }
 
 int hazards_await_writers(gradbus_group *group, struct range range, uint64_t timeout_ns) {
-    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
-        struct channel *channel = if_busy(group, index);
-        uint64_t number = 0;
-        int status =
-            channel ? progress_find_conflict(channel, &(struct footprint){range}, NULL, &number)
-                    : 0;
+    for (uint32_t left = atomic_load_explicit(&group->busy_channels, memory_order_acquire); left;
+         left &= left - 1) {
+        struct channel *channel = group_open_channel(group, (uint32_t)__builtin_ctz(left));
+        uint64_t number;
+        int status = progress_find_conflict(channel, &(struct footprint){range}, NULL, &number);
         if (status < 0)
             return status;
         if (number)

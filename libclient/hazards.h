@@ -9,10 +9,11 @@
 
 int hazards_search(struct collective *collective, uint32_t channels);
 
-/* For a described collective that has yet to be submitted. Gives it blockers if it needs any. */
+/* For a described collective that has yet to be submitted. Gives it blockers if it needs any. A
+ * blocking call in another thread has no order with it. */
 static inline int hazards_find(struct collective *collective) {
     const struct channel *channel = collective->channel;
-    uint32_t others = atomic_load_explicit(&channel->group->open_channels, memory_order_acquire) &
+    uint32_t others = atomic_load_explicit(&channel->group->busy_channels, memory_order_acquire) &
                       ~(1U << channel->map.index);
     return others ? hazards_search(collective, others) : 0;
 }

@@ -40,8 +40,7 @@ int gradbus_sync_channel(gradbus_group *group, const gradbus_call *given) {
     int status = read_call(group, given, &call);
     if (status < 0)
         return status;
-    struct channel *channel =
-        atomic_load_explicit(&group->channels[call.channel], memory_order_acquire);
+    struct channel *channel = group_open_channel(group, call.channel);
     if (!channel)
         return 0;
     bool waits = !(call.flags & GRADBUS_CALL_STREAM);

@@ -41,8 +41,7 @@ static void tell_wait(const struct channel *channel, uint64_t until, bool has_ti
         .has_timed_out = has_timed_out,
     };
     for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
-        const struct channel *other =
-            atomic_load_explicit(&group->channels[index], memory_order_acquire);
+        const struct channel *other = group_open_channel(group, index);
         if (!(lent >> index & 1))
             holdup.held[index] = sequence_number(other ? channel_end(other) : FIRST_SEQUENCE);
     }
@@ -51,8 +50,7 @@ static void tell_wait(const struct channel *channel, uint64_t until, bool has_ti
 
 static struct channel *first_blocker(const struct channel *channel) {
     const struct blockers *blockers = channel_oldest(channel)->blockers;
-    return atomic_load_explicit(&channel->group->channels[__builtin_ctz(blockers->channels)],
-                                memory_order_acquire);
+    return group_open_channel(channel->group, (uint32_t)__builtin_ctz(blockers->channels));
 }
 
 /* Whoever holds the other channel up is to blame, so its vigil is the one to run out. */

@@ -11,13 +11,18 @@ static void wake_all(struct channel_page *page) {
     syscall(SYS_futex, &page->signal, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-NOINLINE bool bell_is_attended(const struct channel_map *map) {
+static bool is_attended_but_by(const struct channel_map *map, uint32_t excused) {
     uint64_t last = sequence_number(
         atomic_load_explicit(&map->page->delegated_until, memory_order_relaxed) - 1);
     for (uint32_t rank = 0; rank < map->roster->size; rank++)
-        if (atomic_load_explicit(&map->page->rings[rank].attended, memory_order_relaxed) < last)
+        if (rank != excused &&
+            atomic_load_explicit(&map->page->rings[rank].attended, memory_order_relaxed) < last)
             return false;
     return true;
+}
+
+NOINLINE bool bell_is_attended(const struct channel_map *map) {
+    return is_attended_but_by(map, UINT32_MAX);
 }
 
 static void wake_engine(const struct channel_map *map, uint64_t sequence) {
@@ -48,6 +53,12 @@ void bell_call_ranks(const struct channel_map *map) {
 
 NOINLINE void bell_ring(const struct channel_map *map, uint64_t sequence) {
     wake_engine(map, sequence);
+    wake_sleepers(map->page);
+}
+
+NOINLINE void bell_announce(const struct channel_map *map, uint64_t sequence, uint32_t rank) {
+    if (map->roster->size == 1 || !is_attended_but_by(map, rank))
+        wake_engine(map, sequence);
     wake_sleepers(map->page);
 }
 

@@ -38,6 +38,9 @@ static inline bool bell_has_listeners(const struct channel_map *map, uint64_t se
 }
 
 void bell_ring(const struct channel_map *map, uint64_t sequence);
+/* The same for the last rank to publish. If all others wait, it is likely to wait next, and the
+ * engine is left asleep. Should it not, they call the engine after their first round. */
+void bell_announce(const struct channel_map *map, uint64_t sequence, uint32_t rank);
 /* Call after storing progress that concerns only the daemon. */
 void bell_call_engine(const struct channel_map *map, uint64_t sequence);
 /* The same for the ranks. */

@@ -110,8 +110,7 @@ int catalogue_add(struct catalogue *catalogue, const struct declaration *declara
                   struct tensor **added) {
     if (catalogue_look_up(catalogue, declaration->name))
         return ERROR(GRADBUS_EINVAL, "\"%s\" has been declared already", declaration->name);
-    struct tensor *tensor =
-        make_room(catalogue) == 0 ? aligned_alloc(CACHE_LINE_BYTES, sizeof *tensor) : NULL;
+    struct tensor *tensor = make_room(catalogue) == 0 ? malloc(sizeof *tensor) : NULL;
     if (!tensor)
         return ERROR_NO_MEMORY();
     *tensor = (struct tensor){.bytes = declaration_bytes(declaration), .declared = *declaration};

@@ -19,12 +19,10 @@ struct declaration {
     uint64_t shape[GRADBUS_MAX_DIMENSIONS];
 };
 
-/* Marking one touches only its start, up to the end of the name. */
 struct tensor {
-    _Alignas(CACHE_LINE_BYTES) uint64_t marked_in; /* the last step in which it was marked */
-    struct bucket *bucket;                         /* NULL if it has a buffer of its own */
-
     struct declaration declared;
+    struct bucket *bucket; /* NULL if it has a buffer of its own */
+    struct mark *mark;     /* NULL if it has no gradient */
     struct tensor *next_in_bucket;
     uint64_t bytes, offset; /* in the bucket */
     char *parts[PART_COUNT];

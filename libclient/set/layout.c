@@ -92,6 +92,26 @@ static int allocate(gradbus_set *set, enum part part) {
     return status;
 }
 
+static int make_marks(gradbus_set *set) {
+    const struct catalogue *catalogue = &set->catalogue;
+    size_t bytes = catalogue->count * sizeof *set->marks;
+    for (size_t index = 0; index < catalogue->count; index++)
+        bytes += strlen(catalogue->tensors[index]->declared.name) + 1;
+    struct mark *mark = set->marks = malloc(bytes);
+    if (!mark)
+        return ERROR_NO_MEMORY();
+    char *name = (char *)(mark + catalogue->count);
+    for (size_t index = catalogue->count; index--;) {
+        struct tensor *tensor = catalogue->tensors[index];
+        if (!tensor->parts[GRADIENT])
+            continue;
+        *mark = (struct mark){0, tensor->bucket, name, tensor};
+        tensor->mark = mark++;
+        name = mempcpy(name, tensor->declared.name, strlen(tensor->declared.name) + 1);
+    }
+    return 0;
+}
+
 int layout_build(gradbus_set *set) {
     if (!set->catalogue.count)
         return ERROR(GRADBUS_EINVAL, "the set has no tensors");
@@ -100,6 +120,8 @@ int layout_build(gradbus_set *set) {
         status = fill_buckets(set);
     for (enum part part = VALUE; part < PART_COUNT && status == 0; part++)
         status = allocate(set, part);
+    if (status == 0)
+        status = make_marks(set);
     for (uint32_t index = 0; index < set->bucket_count && set_is_on_gpu(set) && status == 0;
          index++)
         status = gpu_cue_new(set->options.device, &set->buckets[index].cue);
@@ -107,6 +129,6 @@ int layout_build(gradbus_set *set) {
         return status;
     set->remaining = calloc(set->catalogue.count, sizeof *set->remaining);
     set->votes = calloc(set->catalogue.count, sizeof *set->votes);
-    set->order = calloc(set->catalogue.count + 1 + ORDER_LOOKAHEAD, sizeof(void *));
+    set->order = calloc(set->catalogue.count + 1, sizeof(void *));
     return set->remaining && set->votes && set->order ? 0 : ERROR_NO_MEMORY();
 }

@@ -188,6 +188,8 @@ void set_dismantle(gradbus_set *set) {
     free(set->remaining);
     free(set->votes);
     free(set->order);
+    free(set->marks);
+    set->marks = NULL;
     set->buckets = NULL;
     set->order = NULL;
     set->remaining = set->votes = NULL;

@@ -4,7 +4,7 @@
 #include "libclient/collectives.h"
 #include "libclient/set/catalogue.h"
 
-enum { MOST_SET_CHANNELS = 16, ORDER_LOOKAHEAD = 8 };
+enum { MOST_SET_CHANNELS = 16 };
 
 /* Tensors of one role, type and owner, back to back. Their values and gradients lie alike. */
 struct bucket {
@@ -21,6 +21,15 @@ struct bucket {
     uint32_t laggard; /* a rank that had not filled it at the last poll */
 };
 
+/* All that marking a tensor touches. These lie close together, since a backward pass has pushed
+ * them out of the cache. */
+struct mark {
+    uint64_t step; /* the last in which it was marked */
+    struct bucket *bucket;
+    const char *name;
+    struct tensor *tensor;
+};
+
 struct gradbus_set {
     gradbus_group *group;
     struct list link;            /* in the group's sets */
@@ -31,6 +40,7 @@ struct gradbus_set {
 
     struct bucket *buckets;
     uint32_t bucket_count;
+    struct mark *marks; /* followed by their names */
     char *memory[PART_COUNT];
     uint32_t channels; /* that it has claimed */
     struct channel *control;
@@ -39,7 +49,7 @@ struct gradbus_set {
     /* The step. */
     uint64_t step; /* from 1 */
     bool is_stepping, is_finishing;
-    struct tensor **order; /* in which tensors were last marked by name */
+    struct mark **order; /* in which tensors were last marked by name */
     size_t marked_count;
     uint32_t *remaining; /* the gradient buckets that have not been launched, by index */
     uint32_t remaining_count, filled_count; /* and how many of those this rank has filled */

@@ -35,54 +35,49 @@ static int zero(const struct tensor *tensor, const gradbus_call *call) {
     return 0;
 }
 
-static int mark(gradbus_set *set, struct tensor *tensor, bool is_unused, bool is_leaving,
-                const gradbus_call *call) {
-    struct bucket *bucket = tensor->bucket;
-    int status = is_unused ? zero(tensor, call) : 0;
+static int put(gradbus_set *set, struct mark *mark, bool is_unused, bool is_leaving,
+               const gradbus_call *call) {
+    struct bucket *bucket = mark->bucket;
+    int status = is_unused ? zero(mark->tensor, call) : 0;
     if (status == 0 && bucket->cue)
         status = gpu_cue_add(bucket->cue, call->stream, bucket->unmarked == 1);
     if (status < 0)
         return status;
-    tensor->marked_in = set->step;
+    mark->step = set->step;
     set->is_stepping = true;
     set->marked_count++;
     return --bucket->unmarked ? 0 : poll_note_filled(set, is_leaving);
 }
 
 /* Steps tend to repeat their order, and a comparison costs far less than a look-up. */
-static int find_next_to_mark(const gradbus_set *set, const char *name, struct tensor **tensor) {
-    struct tensor **expected = &set->order[set->marked_count];
-    const char *ahead = (const char *)expected[ORDER_LOOKAHEAD];
-    if (ahead) {
-        __builtin_prefetch(ahead);
-        __builtin_prefetch(ahead + CACHE_LINE_BYTES);
-    }
-    *tensor = *expected;
-    if (*tensor && name && strcmp((*tensor)->declared.name, name) == 0)
+static int find_mark(const gradbus_set *set, const char *name, struct mark **mark) {
+    *mark = set->order[set->marked_count];
+    if (*mark && name && strcmp((*mark)->name, name) == 0)
         return 0;
-    int status = find_gradient(set, name, tensor);
+    struct tensor *tensor;
+    int status = find_gradient(set, name, &tensor);
     if (status == 0)
-        *expected = *tensor;
+        *mark = set->order[set->marked_count] = tensor->mark;
     return status;
 }
 
 static int mark_by_name(gradbus_set *set, const char *name, bool is_unused,
                         const gradbus_call *given) {
     gradbus_call call;
-    struct tensor *tensor;
+    struct mark *mark;
     int status = set_read_call(set, given, &call);
     if (status < 0)
         return status;
     pthread_mutex_lock(&set->lock);
     status = set_check_working(set);
     if (status == 0)
-        status = find_next_to_mark(set, name, &tensor);
-    if (status == 0 && step_has_marked(set, tensor))
+        status = find_mark(set, name, &mark);
+    if (status == 0 && mark->step == set->step)
         status = ERROR(
             GRADBUS_EINVAL,
             "\"%s\" has been marked already in this step; gradbus_set_finish ends a step", name);
     if (status == 0)
-        status = mark(set, tensor, is_unused, true, &call);
+        status = put(set, mark, is_unused, true, &call);
     pthread_mutex_unlock(&set->lock);
     return set_explain(set, is_unused ? "set_skip" : "set_ready", status);
 }
@@ -149,7 +144,7 @@ static int skip_the_rest(gradbus_set *set, const gradbus_call *call) {
         for (struct tensor *tensor = bucket->first; status == 0 && bucket->unmarked;
              tensor = tensor->next_in_bucket)
             if (!step_has_marked(set, tensor))
-                status = mark(set, tensor, true, false, call);
+                status = put(set, tensor->mark, true, false, call);
     return status;
 }
 

@@ -6,7 +6,7 @@
 void step_begin_next(gradbus_set *set);
 
 static inline bool step_has_marked(const gradbus_set *set, const struct tensor *tensor) {
-    return tensor->marked_in == set->step;
+    return tensor->mark->step == set->step;
 }
 
 /* Fails if this rank has yet to do its part for the tensor's gradient in the step under way. */

@@ -14,10 +14,12 @@ struct errand {
 
 /* Each thread counts itself, so the difference is never more than there are. */
 static _Atomic uint64_t started, ended;
+static _Thread_local bool is_ours;
 
 static void *run_errand(void *given) {
     struct errand errand = *(struct errand *)given;
     free(given);
+    is_ours = true;
     started++;
     void *result = errand.run(errand.argument);
     ended++;
@@ -30,6 +32,10 @@ static void forget_threads(void) {
 
 static void watch_forks(void) {
     pthread_atfork(NULL, NULL, forget_threads);
+}
+
+bool thread_is_ours(void) {
+    return is_ours;
 }
 
 bool thread_is_the_only_caller(void) {

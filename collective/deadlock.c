@@ -9,12 +9,27 @@ struct search {
     uint32_t next[MAX_CHANNELS]; /* along the path */
 };
 
+/* Another of the rank's threads has made the calls since. */
+static bool retract(struct deadlock_graph *graph, const struct holdup *holdup) {
+    bool is_news = false;
+    for (uint32_t from = 0; from < MAX_CHANNELS; from++) {
+        for (uint32_t to = 0; to < MAX_CHANNELS; to++) {
+            struct deadlock_edge *edge = &graph->edges[false][from][to];
+            if (edge->held && edge->rank == holdup->rank && edge->held < holdup->held[from]) {
+                edge->held = 0;
+                is_news = true;
+            }
+        }
+    }
+    return is_news;
+}
+
 bool deadlock_add(struct deadlock_graph *graph, const struct holdup *holdup) {
     uint32_t to = holdup->channel;
     if (to >= MAX_CHANNELS || holdup->head < graph->heads[to])
         return false;
     graph->heads[to] = holdup->head;
-    bool is_news = false;
+    bool is_news = retract(graph, holdup);
     for (uint32_t from = 0; from < MAX_CHANNELS; from++) {
         struct deadlock_edge *edge = &graph->edges[holdup->cause != HOLDUP_THREAD_WAITS][from][to];
         uint64_t held = holdup->held[from];

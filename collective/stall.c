@@ -1,8 +1,9 @@
 #include "collective/stall.h"
 
-static bool blame_absent(const struct operation *operation, struct rank_set *blamed) {
+static bool find_absent(const struct operation *operation, bool is_held, struct rank_set *blamed) {
     for (uint32_t rank = 0; rank < operation->ranks; rank++)
-        if (!ring_entry_holds(operation_entry(operation, rank), operation->sequence))
+        if (!ring_entry_holds(operation_entry(operation, rank), operation->sequence) &&
+            ring_is_held(operation->map, rank, operation->sequence) == is_held)
             rank_set_add(blamed, rank);
     return rank_set_count(blamed) > 0;
 }
@@ -54,6 +55,21 @@ static void blame_workers(const struct operation *operation, struct rank_set *bl
     }
 }
 
+uint64_t stall_held_fingerprint(const struct operation *operation) {
+    uint64_t sum = 0;
+    for (uint32_t rank = 0; rank < operation->ranks; rank++)
+        if (ring_is_held(operation->map, rank, operation->sequence))
+            sum += atomic_load_explicit(&operation->map->page->rings[rank].held_progress,
+                                        memory_order_relaxed);
+    return sum;
+}
+
+void stall_explain_held(const struct roster *roster, const struct rank_set *held,
+                        struct text *text) {
+    text_append(text, "an operation on another channel, whose bytes it needs on ");
+    roster_describe(roster, held, text);
+}
+
 void stall_explain(const struct operation *operation, bool bound, struct rank_set *blamed,
                    struct text *text) {
     *blamed = (struct rank_set){0};
@@ -62,8 +78,13 @@ void stall_explain(const struct operation *operation, bool bound, struct rank_se
         blame_workers(operation, blamed);
     else if (blame_unretired(operation, blamed))
         deed = "finish earlier operations";
-    else if (blame_absent(operation, blamed))
+    else if (find_absent(operation, false, blamed))
         deed = "call it";
+    struct rank_set held = {0};
+    if (!bound && !rank_set_count(blamed) && find_absent(operation, true, &held)) {
+        stall_explain_held(operation->map->roster, &held, text);
+        return;
+    }
     if (rank_set_count(blamed))
         roster_describe(operation->map->roster, blamed, text);
     else

@@ -6,6 +6,12 @@
 
 /* A number that changes whenever any part of a bound operation gets done. */
 uint64_t stall_fingerprint(const struct operation *operation);
+/* The same for the other channels that ranks hold it back for. */
+uint64_t stall_held_fingerprint(const struct operation *operation);
+
+/* Such ranks are not at fault. */
+void stall_explain_held(const struct roster *roster, const struct rank_set *held,
+                        struct text *text);
 
 /* Appends, say, "rank 2 (pid 8113) to call it", and gives the ranks at fault. There are none if
  * it is the daemon. `bound` says whether the operation has been bound. */

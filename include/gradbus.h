@@ -258,7 +258,7 @@ int gradbus_set_declare(gradbus_set *set, const char *name, gradbus_dtype dtype,
 /* Every rank calls it. It compares their declarations, and gives the tensors zeroed memory. */
 int gradbus_set_commit(gradbus_set *set, const gradbus_call *call);
 int gradbus_set_find(gradbus_set *set, const char *name, gradbus_tensor *tensor);
-/* Frees the tensors too. Leaving a group frees its remaining sets. */
+/* Frees the tensors too. Every set needs this, even once its group or client has gone. */
 void gradbus_set_free(gradbus_set *set);
 
 /* Gives every rank the root's parameters and state, or with GRADBUS_OWNERS the owners' updates. */
@@ -266,7 +266,8 @@ int gradbus_set_broadcast(gradbus_set *set, int root, const gradbus_call *call);
 /* The gradient has been written, or is zero in this step. Neither waits for another rank. */
 int gradbus_set_ready(gradbus_set *set, const char *name, const gradbus_call *call);
 int gradbus_set_skip(gradbus_set *set, const char *name, const gradbus_call *call);
-/* Waits for a tensor's reduced gradient, or with NULL for all that has been started. */
+/* Waits for a tensor's reduced gradient, or with NULL for every bucket that this rank has filled.
+ */
 int gradbus_set_wait(gradbus_set *set, const char *name, const gradbus_call *call);
 /* Skips the tensors that have not been marked, waits for every gradient, and ends the step. */
 int gradbus_set_finish(gradbus_set *set, const gradbus_call *call);

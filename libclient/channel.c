@@ -30,6 +30,7 @@ COLD int channel_new(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
         .next_sequence = FIRST_SEQUENCE,
         .room_until = FIRST_SEQUENCE,
         .ended_until = FIRST_SEQUENCE,
+        .host_staging_until = FIRST_SEQUENCE,
         .borrowed_timeout_ns = UINT64_MAX,
         .needed = PTHREAD_COND_INITIALIZER,
         .segment = SEGMENT_NONE,
@@ -228,6 +229,9 @@ void channel_enqueue(struct channel *channel, struct collective *collective) {
     if (!channel_has_unpublished(channel))
         channel->unpublished = &collective->link;
     channel->unattended += is_unattended(collective);
+    if (is_unattended(collective) && !collective_has_stream(collective))
+        atomic_store_explicit(&channel->host_staging_until, collective->sequence + 1,
+                              memory_order_relaxed);
     publish_waiting(channel);
 }
 
@@ -429,7 +433,10 @@ bool channel_release_streams(const struct channel *channel) {
     bool is_copying = false;
     LIST_FOR_EACH (link, &channel->queue) {
         const struct collective *collective = CONTAINER_OF(link, struct collective, link);
-        if (!collective_has_stream(collective))
+        /* Its copies would overwrite what a host operation, which can still succeed, is reading. */
+        bool is_held = collective->blockers && collective->blockers->channels &&
+                       !roster_has_failed(channel->map.roster);
+        if (!collective_has_stream(collective) || is_held)
             continue;
         stream_release(&collective->stream);
         is_copying |= (collective->descriptor.flags & DESCRIPTOR_STAGED) &&

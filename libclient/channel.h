@@ -41,6 +41,8 @@ struct channel {
     uint64_t awaited_until;
     _Atomic uint64_t ended_until;         /* up to date only while there are dependents */
     _Atomic uint64_t borrowed_timeout_ns; /* the shortest of theirs, for the oldest collective */
+    _Atomic uint64_t
+        host_staging_until; /* one past the last that was left on ordinary host memory */
 
     /* The oldest collective's state. */
     struct operation operation;

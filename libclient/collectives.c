@@ -257,8 +257,8 @@ NOINLINE static int call_on_gpu(gradbus_group *group, const struct arguments *ar
         return refuse(collective, arguments->kind, refusal,
                       site.status < 0 ? site.status : status_of(refusal));
     collective->descriptor.tag |= collective->descriptor.count ? TAG_GPU : 0;
-    return hazards_find(collective) < 0 ? fail_for_lack_of_memory(collective)
-                                        : submit_on_gpu(collective, call, &site);
+    return hazards_find_on_gpu(collective) < 0 ? fail_for_lack_of_memory(collective)
+                                               : submit_on_gpu(collective, call, &site);
 }
 
 static int find_channel(gradbus_group *group, const struct arguments *arguments,

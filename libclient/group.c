@@ -187,7 +187,7 @@ void gradbus_leave(gradbus_group *group) {
     ERROR_KEEP();
     gradbus_client *client = group->client;
     group_withdraw(group);
-    sets_free(group);
+
     struct channel *channel;
     FOR_EACH_CHANNEL (channel, group)
         gpu_close_channel(channel);

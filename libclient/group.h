@@ -1,4 +1,4 @@
-/* One rank's membership of a group. It lasts while a request or a quarantine refers to it. */
+/* One rank's membership of a group. It lasts while a request, set or quarantine refers to it. */
 #pragma once
 
 #include "base/clock.h"
@@ -16,9 +16,10 @@ struct gradbus_group {
     struct roster roster;
     struct channel *_Atomic channels[MAX_CHANNELS];
     _Atomic uint32_t open_channels;
-    _Atomic uint32_t busy_channels;    /* with collectives whose caller has gone on */
-    _Atomic uint32_t lent_channels;    /* to gradient sets, for good */
-    _Atomic uint32_t claimed_channels; /* those of them that a set has now */
+    _Atomic uint32_t busy_channels;     /* with collectives whose caller has gone on */
+    _Atomic uint32_t lent_channels;     /* to gradient sets, for good */
+    _Atomic uint32_t claimed_channels;  /* those of them that a set has now */
+    _Atomic uint32_t restless_channels; /* and those that its thread may yet call on */
 
     struct segment segment;
     struct list link; /* in the client's groups */

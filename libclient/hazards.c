@@ -24,12 +24,25 @@ NOINLINE int hazards_search(struct collective *collective, uint32_t channels) {
     return 0;
 }
 
-int hazards_await_writers(gradbus_group *group, struct range range, uint64_t timeout_ns) {
-    for (uint32_t left = atomic_load_explicit(&group->busy_channels, memory_order_acquire); left;
-         left &= left - 1) {
+/* A stream stages without waiting for the channel's host operations, and managed memory may be in
+ * both. */
+int hazards_find_on_gpu(struct collective *collective) {
+    const struct channel *channel = collective->channel;
+    bool follows_host =
+        (collective->descriptor.flags & DESCRIPTOR_STAGED) &&
+        sequence_before(ring_retired(&channel->map, channel->group->seat),
+                        atomic_load_explicit(&channel->host_staging_until, memory_order_relaxed));
+    return follows_host
+               ? hazards_search(collective, hazards_are_possible(channel->group, UINT32_MAX))
+               : hazards_find(collective);
+}
+
+int hazards_await(gradbus_group *group, uint32_t channels, const struct footprint *footprint,
+                  uint64_t timeout_ns) {
+    for (uint32_t left = hazards_are_possible(group, channels); left; left &= left - 1) {
         struct channel *channel = group_open_channel(group, (uint32_t)__builtin_ctz(left));
         uint64_t number;
-        int status = progress_find_conflict(channel, &(struct footprint){range}, NULL, &number);
+        int status = progress_find_conflict(channel, footprint, NULL, &number);
         if (status < 0)
             return status;
         if (number)

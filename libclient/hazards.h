@@ -9,14 +9,22 @@
 
 int hazards_search(struct collective *collective, uint32_t channels);
 
-/* For a described collective that has yet to be submitted. Gives it blockers if it needs any. A
- * blocking call in another thread has no order with it. */
+/* Those of the channels on which a call could conflict. A blocking call in another thread has no
+ * order with this thread's, and does not count. */
+static inline uint32_t hazards_are_possible(const gradbus_group *group, uint32_t channels) {
+    return atomic_load_explicit(&group->busy_channels, memory_order_acquire) & channels;
+}
+
+/* For a described collective that has yet to be submitted. Gives it blockers if it needs any. */
 static inline int hazards_find(struct collective *collective) {
     const struct channel *channel = collective->channel;
-    uint32_t others = atomic_load_explicit(&channel->group->busy_channels, memory_order_acquire) &
-                      ~(1U << channel->map.index);
+    uint32_t others = hazards_are_possible(channel->group, ~(1U << channel->map.index));
     return others ? hazards_search(collective, others) : 0;
 }
 
-/* Waits for the collectives so far that write to the range. */
-int hazards_await_writers(gradbus_group *group, struct range range, uint64_t timeout_ns);
+/* The same for one on a GPU. */
+int hazards_find_on_gpu(struct collective *collective);
+
+/* Waits for the collectives so far, on those channels, that conflict with the footprint. */
+int hazards_await(gradbus_group *group, uint32_t channels, const struct footprint *footprint,
+                  uint64_t timeout_ns);

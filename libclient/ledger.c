@@ -12,6 +12,10 @@ struct footprint footprint_of(const struct collective *collective) {
         if (shape_uses(descriptor, side, group->rank))
             ranges[side] = (struct range){(uintptr_t)collective->addresses[side],
                                           shape_bytes(descriptor, side, group->size)};
+    /* In place, the root of a broadcast or a scatter gets what it has. */
+    if (shapes[descriptor->kind].root_only[SEND] &&
+        range_holds(&ranges[SEND], ranges[RECV].start, ranges[RECV].length))
+        ranges[RECV].length = 0;
     return (struct footprint){ranges[SEND], ranges[RECV]};
 }
 

@@ -27,22 +27,21 @@ static void tell(const struct channel *channel, struct holdup holdup) {
     connection_tell(&group->client->connection, &request);
 }
 
-/* A gradient set's own thread calls on its channels, so a caller holds nothing back there. */
-static void tell_wait(const struct channel *channel, uint64_t until, bool has_timed_out) {
+/* With no goal, no caller waits, and nothing is held back. Nor is it where a gradient set's thread
+ * may make the calls. */
+static void tell_wait(const struct channel *channel, const struct goal *goal, bool has_timed_out) {
     const gradbus_group *group = channel->group;
-    uint32_t lent = atomic_load_explicit(&group->lent_channels, memory_order_relaxed);
-    if (lent >> channel->map.index & 1)
-        return;
     struct holdup holdup = {
         .head = sequence_number(channel->operation.sequence),
-        .awaited = sequence_number(until - 1),
+        .awaited = goal ? sequence_number(goal->until - 1) : 0,
         .channel = channel->map.index,
         .cause = thread_is_the_only_caller() ? HOLDUP_PROCESS_WAITS : HOLDUP_THREAD_WAITS,
         .has_timed_out = has_timed_out,
     };
-    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
+    uint32_t restless = atomic_load_explicit(&group->restless_channels, memory_order_acquire);
+    for (uint32_t index = 0; goal && index < MAX_CHANNELS; index++) {
         const struct channel *other = group_open_channel(group, index);
-        if (!(lent >> index & 1))
+        if (!(restless >> index & 1))
             holdup.held[index] = sequence_number(other ? channel_end(other) : FIRST_SEQUENCE);
     }
     tell(channel, holdup);
@@ -59,6 +58,10 @@ static void watch_blocker(struct channel *channel, uint64_t timeout_ns) {
     if (timeout_ns < atomic_load_explicit(&blocker->borrowed_timeout_ns, memory_order_relaxed))
         atomic_store_explicit(&blocker->borrowed_timeout_ns, timeout_ns, memory_order_relaxed);
     struct stall_clock *stall = &channel->stall;
+    struct ring *ring = &channel->map.page->rings[channel->group->seat];
+    atomic_store_explicit(&ring->held, sequence_number(channel->operation.sequence),
+                          memory_order_relaxed);
+    atomic_store_explicit(&ring->held_progress, stall->fingerprint, memory_order_relaxed);
     if (stall->has_told_overlap || stall->waited_ns < TELL_OVERLAP_NS)
         return;
     uint64_t head = atomic_load_explicit(&blocker->ended_until, memory_order_relaxed);
@@ -97,7 +100,8 @@ static uint64_t fingerprint_of(const struct channel *channel) {
                1;
     }
     bool has_begun = channel->is_bound || channel->gpu_phase || channel->group->spans_nodes;
-    return has_begun ? stall_fingerprint(&channel->operation) * 2 : 0;
+    return has_begun ? stall_fingerprint(&channel->operation) * 2
+                     : stall_held_fingerprint(&channel->operation) * 2;
 }
 
 /* False if the time since the last look does not count. */
@@ -154,18 +158,20 @@ void vigil_look(struct channel *channel, const struct goal *goal, bool waits) {
         timeout_ns = MIN(timeout_ns,
                          atomic_load_explicit(&channel->borrowed_timeout_ns, memory_order_relaxed));
     timeout_ns = goal ? MIN(timeout_ns, goal->timeout_ns) : timeout_ns;
-    if (waits && !stall->has_told_wait && stall->waited_ns >= TELL_WAIT_NS) {
+    const struct goal *awaited = waits && !thread_is_ours() ? goal : NULL;
+    if (awaited && !stall->has_told_wait && stall->waited_ns >= TELL_WAIT_NS) {
         stall->has_told_wait = true;
-        tell_wait(channel, goal->until, false);
+        tell_wait(channel, awaited, false);
     }
     if (channel_is_held(channel)) {
         watch_blocker(channel, timeout_ns);
         return;
     }
     /* The daemon gets one interval to explain the timeout by a cycle. */
-    if (waits && stall->has_told_wait && !stall->last_word_ns && stall->waited_ns >= timeout_ns) {
+    if ((stall->has_told_wait || channel->dependents) && !stall->last_word_ns &&
+        stall->waited_ns >= MAX(timeout_ns, TELL_WAIT_NS)) {
         stall->last_word_ns = stall->waited_ns + VIGIL_INTERVAL_NS;
-        tell_wait(channel, goal->until, true);
+        tell_wait(channel, awaited, true);
     }
     if (stall->waited_ns >= stall->last_word_ns)
         watch_ranks(channel, timeout_ns);

@@ -92,6 +92,9 @@ struct ring_entry {
 struct ring {
     _Alignas(128) _Atomic uint64_t retired; /* the first operation that the rank still needs */
     _Atomic uint64_t attended; /* it runs tasks until the operation of this number has ended */
+    /* The number of an operation that it has called, and keeps out of the ring until one on another
+     * channel has ended; and a word that changes as that channel gets on. */
+    _Atomic uint64_t held, held_progress;
     struct ring_entry entries[RING_ENTRIES];
     _Alignas(4096) char eager[2][EAGER_BYTES];
     char staging[STAGING_SLOTS][STAGING_SLOT_BYTES];
@@ -174,6 +177,11 @@ static inline void ring_entry_copy(const struct ring_entry *entry, struct descri
 
 static inline uint64_t ring_retired(const struct channel_map *map, uint32_t rank) {
     return atomic_load_explicit(&map->page->rings[rank].retired, memory_order_acquire);
+}
+
+static inline bool ring_is_held(const struct channel_map *map, uint32_t rank, uint64_t sequence) {
+    return atomic_load_explicit(&map->page->rings[rank].held, memory_order_relaxed) ==
+           sequence_number(sequence);
 }
 
 /* Entries from this operation on have not been reused. */

@@ -110,7 +110,7 @@ enum tardiness crossing_assess(const struct channel *channel, uint32_t seat, uin
     if (sequence_before(sequence, ring_retired(&channel->map, seat)))
         return TARDY_NOT;
     if (!ring_entry_holds(entry, sequence))
-        return TARDY_ABSENT;
+        return ring_is_held(&channel->map, seat, sequence) ? TARDY_HELD : TARDY_ABSENT;
     struct descriptor call;
     ring_entry_copy(entry, &call);
     const struct ring_entry *first = ring_entry(&channel->map, 0, sequence);

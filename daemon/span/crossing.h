@@ -24,5 +24,6 @@ uint64_t crossing_finished_until(const struct crossing *crossing);
 /* Those before this have also had their outcome here, which no failure can change. */
 uint64_t crossing_ended_until(const struct crossing *crossing);
 
-enum tardiness { TARDY_NOT, TARDY_ABSENT, TARDY_SLOW };
+/* A rank that holds the operation back for another channel is reported as both. */
+enum tardiness { TARDY_NOT, TARDY_ABSENT, TARDY_SLOW, TARDY_HELD = TARDY_ABSENT | TARDY_SLOW };
 enum tardiness crossing_assess(const struct channel *channel, uint32_t seat, uint64_t sequence);

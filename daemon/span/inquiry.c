@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "collective/match.h"
+#include "collective/stall.h"
 #include "daemon/channel.h"
 #include "daemon/server.h"
 #include "daemon/span/crossing.h"
@@ -39,17 +40,24 @@ static void assess(const struct group *group, struct inquiry_message *findings) 
     const struct channel *channel = group->channels[findings->channel % MAX_CHANNELS];
     for (uint32_t seat = 0; seat < group->roster.size; seat++) {
         enum tardiness tardiness = assess_seat(channel, seat, findings->sequence);
-        if (tardiness)
-            rank_set_add(tardiness == TARDY_ABSENT ? &findings->absent : &findings->slow,
-                         group->members[seat].rank);
+        if (tardiness & TARDY_ABSENT)
+            rank_set_add(&findings->absent, group->members[seat].rank);
+        if (tardiness & TARDY_SLOW)
+            rank_set_add(&findings->slow, group->members[seat].rank);
     }
 }
 
 static void name_culprit(const struct inquiry *inquiry, struct rank_set *blamed,
                          struct text *text) {
     const struct span *span = inquiry->span;
-    bool is_absent = rank_set_count(&inquiry->findings.absent) > 0;
-    *blamed = is_absent ? inquiry->findings.absent : inquiry->findings.slow;
+    struct rank_set by_tardiness[TARDY_HELD + 1] = {0};
+    for (uint32_t rank = 0; rank < span->placement.ranks; rank++)
+        rank_set_add(
+            &by_tardiness[(rank_set_has(&inquiry->findings.absent, rank) ? TARDY_ABSENT : 0) |
+                          (rank_set_has(&inquiry->findings.slow, rank) ? TARDY_SLOW : 0)],
+            rank);
+    bool is_absent = rank_set_count(&by_tardiness[TARDY_ABSENT]) > 0;
+    *blamed = by_tardiness[is_absent ? TARDY_ABSENT : TARDY_SLOW];
     if (rank_set_count(blamed)) {
         roster_describe(&span->world, blamed, text);
         text_append(text, " to %s", is_absent ? "call it" : "finish a part of it");
@@ -61,7 +69,10 @@ static void name_culprit(const struct inquiry *inquiry, struct rank_set *blamed,
             return;
         }
     }
-    text_append(text, "the network between the nodes' daemons");
+    if (rank_set_count(&by_tardiness[TARDY_HELD]))
+        stall_explain_held(&span->world, &by_tardiness[TARDY_HELD], text);
+    else
+        text_append(text, "the network between the nodes' daemons");
 }
 
 static void conclude(struct inquiry *inquiry) {

@@ -116,7 +116,7 @@ struct inquiry_message {
     struct message head;
     uint64_t sequence;
     uint32_t channel, serial;
-    struct rank_set absent, slow;
+    struct rank_set absent, slow; /* a rank in both waits for another channel */
 };
 
 struct holdup_message {

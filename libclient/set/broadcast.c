@@ -3,7 +3,7 @@
 #include "libclient/set/launch.h"
 
 static int check(const gradbus_set *set, int root, const gradbus_call *call) {
-    int status = set_check_working(set);
+    int status = set_check_open(set, call);
     if (status < 0)
         return status;
     if (root != GRADBUS_OWNERS && (uint32_t)root >= set->group->size)
@@ -11,7 +11,7 @@ static int check(const gradbus_set *set, int root, const gradbus_call *call) {
                      set->group->size);
     if (set->is_stepping)
         return ERROR(GRADBUS_EINVAL, "a step is under way; call gradbus_set_finish first");
-    return set_is_on_gpu(set) ? gpu_cue_check(set->buckets->cue, call->stream) : 0;
+    return 0;
 }
 
 static bool takes_part(const gradbus_set *set, const struct bucket *bucket, int root) {
@@ -33,7 +33,8 @@ static int broadcast(gradbus_set *set, int root, const gradbus_call *call) {
         status = bucket->cue ? gpu_cue_add(bucket->cue, call->stream, true) : 0;
         if (status == 0)
             status = launch_broadcast(
-                set, bucket, root == GRADBUS_OWNERS ? bucket->first->owner : (uint32_t)root);
+                set, bucket, root == GRADBUS_OWNERS ? bucket->first->owner : (uint32_t)root,
+                call->timeout_ms);
     }
     return launch_conclude(set, status, call);
 }

@@ -21,7 +21,7 @@ static int check_one(const struct order *order, const gradbus_fetch *fetch, uint
     struct tensor *tensor;
     enum part part;
     int status = catalogue_find_part(&set->catalogue, fetch->name, &tensor, &part);
-    if (status == 0 && part == GRADIENT)
+    if (status == 0 && part == GRADIENT && set->is_stepping)
         status = step_check_awaitable(set, tensor);
     if (status < 0)
         return status;
@@ -32,8 +32,10 @@ static int check_one(const struct order *order, const gradbus_fetch *fetch, uint
                      fetch->name, bytes, fetch->copy ? fetch->bytes : 0);
     if (bytes && set->group->client->has_driver && gpu_owns(fetch->copy))
         return ERROR(GRADBUS_EINVAL, "the copy of \"%s\" must be in host memory", fetch->name);
-    *hash = hash_bytes(hash_bytes(*hash, &tensor->declared, sizeof tensor->declared), &part,
-                       sizeof part);
+    /* A rank that has marked nothing yet would get the last step's gradient. */
+    uint64_t version = part == GRADIENT ? set->step + set->is_stepping : 0;
+    *hash = hash_bytes(hash_bytes(*hash, &tensor->declared, sizeof tensor->declared), &version,
+                       sizeof version);
     return 0;
 }
 
@@ -73,7 +75,7 @@ static int copy_own(const struct order *order, const gradbus_fetch *fetch) {
     enum part part;
     pthread_mutex_lock(&set->lock);
     int status = catalogue_find_part(&set->catalogue, fetch->name, &tensor, &part);
-    if (status == 0 && part == GRADIENT)
+    if (status == 0 && part == GRADIENT && set->is_stepping)
         status = step_await_launch(set, tensor, timeout_ns);
     if (status == 0 && tensor->bucket)
         status = launch_await(set, tensor->bucket, &call);
@@ -82,8 +84,9 @@ static int copy_own(const struct order *order, const gradbus_fetch *fetch) {
         return status;
     const char *from = tensor->parts[part];
     char *to = (char *)fetch->copy + (order->joins ? set->group->rank * tensor->bytes : 0);
-    status = hazards_await_writers(set->group, (struct range){(uintptr_t)from, tensor->bytes},
-                                   timeout_ns);
+    status =
+        hazards_await(set->group, UINT32_MAX,
+                      &(struct footprint){.read = {(uintptr_t)from, tensor->bytes}}, timeout_ns);
     /* A collective that was left on a stream may have failed with the worker, and not the group. */
     if (status == 0 && set_is_on_gpu(set))
         status = gradbus_group_status(set->group);
@@ -94,7 +97,8 @@ static int copy_own(const struct order *order, const gradbus_fetch *fetch) {
     return status;
 }
 
-static int join(const struct order *order, const gradbus_fetch *fetch) {
+/* Under the reduce strategy, only its owner has had a gradient so far. */
+static int spread(const struct order *order, const gradbus_fetch *fetch) {
     gradbus_set *set = order->set;
     gradbus_call call = on_host(order);
     struct tensor *tensor;
@@ -104,8 +108,13 @@ static int join(const struct order *order, const gradbus_fetch *fetch) {
     pthread_mutex_unlock(&set->lock);
     if (status < 0 || !tensor->bytes)
         return status;
-    return gradbus_allgather(set->group, (char *)fetch->copy + set->group->rank * tensor->bytes,
-                             fetch->copy, tensor->bytes, GRADBUS_U8, &call);
+    char *own = (char *)fetch->copy + (order->joins ? set->group->rank * tensor->bytes : 0);
+    if (part == GRADIENT && set->options.strategy == GRADBUS_STRATEGY_REDUCE)
+        status = gradbus_broadcast(set->group, own, own, tensor->bytes, GRADBUS_U8,
+                                   (int)tensor->owner, &call);
+    if (status == 0 && order->joins)
+        status = gradbus_allgather(set->group, own, fetch->copy, tensor->bytes, GRADBUS_U8, &call);
+    return status;
 }
 
 int gradbus_set_fetch(gradbus_set *set, const gradbus_fetch *fetches, size_t count, uint32_t flags,
@@ -124,7 +133,7 @@ int gradbus_set_fetch(gradbus_set *set, const gradbus_fetch *fetches, size_t cou
             status = copy_own(&order, &fetches[index]);
         status = meet(&order, status, hash);
     }
-    for (size_t index = 0; index < count && order.joins && status == 0; index++)
-        status = join(&order, &fetches[index]);
+    for (size_t index = 0; index < count && status == 0; index++)
+        status = spread(&order, &fetches[index]);
     return status < 0 ? ERROR(status, "set_fetch: %s", error_text()) : 0;
 }

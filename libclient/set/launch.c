@@ -4,14 +4,15 @@
 #include "libclient/progress.h"
 
 static int launch(gradbus_set *set, struct bucket *bucket, enum part part,
-                  struct arguments arguments) {
+                  struct arguments arguments, uint64_t timeout_ms) {
     struct channel *channel = bucket->channel;
     arguments.send = arguments.recv = bucket->parts[part];
     arguments.dtype = bucket->first->declared.dtype;
     arguments.count = bucket->bytes / dtype_size(arguments.dtype);
     arguments.is_from_set = arguments.is_detached = true;
     gradbus_call call = {.flags = bucket->cue ? GRADBUS_CALL_CHANNEL_STREAM : 0,
-                         .channel = channel->map.index};
+                         .channel = channel->map.index,
+                         .timeout_ms = timeout_ms};
     int status = bucket->cue ? gpu_cue_precede(bucket->cue, channel) : 0;
     if (status == 0)
         status = collective_call(set->group, &arguments, &call);
@@ -34,15 +35,16 @@ int launch_reduction(gradbus_set *set, struct bucket *bucket) {
                             .op = scale == 0 ? GRADBUS_AVG : GRADBUS_SUM,
                             .root = has_owner ? (int)bucket->first->owner : 0,
                             .factor = scale == 1 ? 0 : scale,
-                        });
+                        },
+                        0);
     if (status == 0)
         bucket->launched_in = set->step;
     return status;
 }
 
-int launch_broadcast(gradbus_set *set, struct bucket *bucket, uint32_t root) {
-    return launch(set, bucket, VALUE,
-                  (struct arguments){.kind = KIND_BROADCAST, .root = (int)root});
+int launch_broadcast(gradbus_set *set, struct bucket *bucket, uint32_t root, uint64_t timeout_ms) {
+    return launch(set, bucket, VALUE, (struct arguments){.kind = KIND_BROADCAST, .root = (int)root},
+                  timeout_ms);
 }
 
 int launch_await(gradbus_set *set, const struct bucket *bucket, const gradbus_call *call) {

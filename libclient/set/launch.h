@@ -4,7 +4,7 @@
 #include "libclient/set/set.h"
 
 int launch_reduction(gradbus_set *set, struct bucket *bucket);
-int launch_broadcast(gradbus_set *set, struct bucket *bucket, uint32_t root);
+int launch_broadcast(gradbus_set *set, struct bucket *bucket, uint32_t root, uint64_t timeout_ms);
 
 /* Makes the call's stream wait for the bucket's latest collective. With no stream the caller waits,
  * and lets go of the lock meanwhile. */

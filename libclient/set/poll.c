@@ -39,12 +39,16 @@ static bool wait_for(gradbus_set *set, pthread_cond_t *condition, uint64_t timeo
 }
 
 static int launch_if_last(gradbus_set *set) {
-    if (set->remaining_count != 1 || !set->filled_count)
-        return 0;
-    int status = launch_reduction(set, &set->buckets[set->remaining[0]]);
-    if (status == 0)
+    if (set->remaining_count == 1 && set->filled_count) {
+        int status = launch_reduction(set, &set->buckets[set->remaining[0]]);
+        if (status < 0)
+            return status;
         set->remaining_count = set->filled_count = 0;
-    return status;
+    }
+    if (!set->filled_count)
+        atomic_fetch_and_explicit(&set->group->restless_channels, ~set->channels,
+                                  memory_order_release);
+    return 0;
 }
 
 static int launch_elected(gradbus_set *set) {
@@ -117,18 +121,27 @@ static int hand_to_thread(gradbus_set *set) {
 }
 
 int poll_note_filled(gradbus_set *set, bool is_leaving) {
-    set->filled_count++;
+    if (set->filled_count++ == 0)
+        atomic_fetch_or_explicit(&set->group->restless_channels, set->channels,
+                                 memory_order_relaxed);
     set->has_news = true;
     int status = launch_if_last(set);
     return status == 0 && (is_leaving || set->is_polling) ? hand_to_thread(set) : status;
 }
 
+static bool has_launched(const gradbus_set *set, const struct bucket *bucket, uint64_t step) {
+    return set->step != step || (bucket ? bucket->launched_in == step : !set->remaining_count);
+}
+
 /* Another thread's poll may have a longer timeout. */
-static void follow_poll(gradbus_set *set, uint64_t timeout_ns) {
-    if (wait_for(set, &set->polled, VIGIL_INTERVAL_NS))
+static void follow_poll(gradbus_set *set, const struct bucket *bucket, uint64_t timeout_ns) {
+    uint64_t step = set->step;
+    if (wait_for(set, &set->polled, VIGIL_INTERVAL_NS) || !set->is_polling ||
+        has_launched(set, bucket, step))
         return;
+    uint64_t until = channel_end(set->control);
     pthread_mutex_unlock(&set->lock);
-    progress_wait_until(set->control, channel_end(set->control), timeout_ns);
+    progress_wait_until(set->control, until, timeout_ns);
     pthread_mutex_lock(&set->lock);
 }
 
@@ -148,10 +161,6 @@ static void time_out(const gradbus_set *set, const struct bucket *bucket, uint64
     group_fail(set->group, GRADBUS_ETIMEOUT, text.chars, &blamed);
 }
 
-static bool has_launched(const gradbus_set *set, const struct bucket *bucket, uint64_t step) {
-    return set->step != step || (bucket ? bucket->launched_in == step : !set->remaining_count);
-}
-
 /* What has been launched may succeed though the group has failed since, as when a rank leaves. */
 int poll_await(gradbus_set *set, const struct bucket *bucket, uint64_t timeout_ns) {
     const uint64_t step = set->step;
@@ -164,7 +173,7 @@ int poll_await(gradbus_set *set, const struct bucket *bucket, uint64_t timeout_n
         if (is_poll_due(set))
             poll_once(set, timeout_ns);
         else if (set->is_polling)
-            follow_poll(set, timeout_ns);
+            follow_poll(set, bucket, timeout_ns);
         waited_ns = remaining == set->remaining_count
                         ? waited_ns + MIN(clock_now_ns() - began_ns, NS_PER_S)
                         : 0;

@@ -44,6 +44,12 @@ int set_check_working(const gradbus_set *set) {
                                                   : check_committed(set);
 }
 
+int set_check_open(const gradbus_set *set, const gradbus_call *call) {
+    if (set->is_closed || !set->is_committed)
+        return set_check_working(set);
+    return call->flags ? gpu_cue_check(set->buckets->cue, call->stream) : 0;
+}
+
 int set_explain(const gradbus_set *set, const char *name, int status) {
     return status < 0 ? ERROR(status, "%s on group \"%s\", rank %u: %s", name,
                               set->group->roster.name, set->group->rank, error_text())
@@ -98,6 +104,7 @@ int gradbus_set_new(gradbus_group *group, const gradbus_set_options *given, grad
         return ERROR_NO_MEMORY();
     *set = (gradbus_set){.group = group, .options = options, .lock = PTHREAD_MUTEX_INITIALIZER};
     poll_init(set);
+    group_ref(group);
     pthread_mutex_lock(&group->sets_lock);
     list_append(&group->sets, &set->link);
     pthread_mutex_unlock(&group->sets_lock);
@@ -198,14 +205,6 @@ void set_dismantle(gradbus_set *set) {
     set->channels = 0;
 }
 
-static void destroy(gradbus_set *set) {
-    set_dismantle(set);
-    catalogue_deinit(&set->catalogue);
-    poll_deinit(set);
-    pthread_mutex_destroy(&set->lock);
-    free(set);
-}
-
 void gradbus_set_free(gradbus_set *set) {
     if (!set || set->group->client->is_inherited)
         return;
@@ -220,7 +219,12 @@ void gradbus_set_free(gradbus_set *set) {
     pthread_mutex_lock(&set->lock);
     launch_await_all(set, &(gradbus_call){0});
     pthread_mutex_unlock(&set->lock);
-    destroy(set);
+    set_dismantle(set);
+    catalogue_deinit(&set->catalogue);
+    poll_deinit(set);
+    pthread_mutex_destroy(&set->lock);
+    free(set);
+    group_unref(group);
 }
 
 void sets_close(gradbus_group *group) {
@@ -228,9 +232,4 @@ void sets_close(gradbus_group *group) {
     LIST_FOR_EACH (link, &group->sets)
         poll_close(CONTAINER_OF(link, gradbus_set, link));
     pthread_mutex_unlock(&group->sets_lock);
-}
-
-void sets_free(gradbus_group *group) {
-    for (struct list *link; (link = list_pop(&group->sets));)
-        destroy(CONTAINER_OF(link, gradbus_set, link));
 }

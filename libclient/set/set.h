@@ -51,6 +51,7 @@ struct gradbus_set {
     bool is_stepping, is_finishing;
     struct mark **order; /* in which tensors were last marked by name */
     size_t marked_count;
+    void *stream;        /* of the latest mark */
     uint32_t *remaining; /* the gradient buckets that have not been launched, by index */
     uint32_t remaining_count, filled_count; /* and how many of those this rank has filled */
 
@@ -75,6 +76,8 @@ static inline bool set_is_on_gpu(const gradbus_set *set) {
 int set_read_call(const gradbus_set *set, const gradbus_call *given, gradbus_call *call);
 /* With the lock. Fails unless the set has been committed, and its group is sound. */
 int set_check_working(const gradbus_set *set);
+/* The same for a call that can succeed after a peer has left. It checks the call's stream too. */
+int set_check_open(const gradbus_set *set, const gradbus_call *call);
 /* Puts the call's name before the message of a failure. */
 int set_explain(const gradbus_set *set, const char *name, int status);
 /* Fails the group with the last error, since the ranks are out of step. Returns its failure. */
@@ -83,6 +86,5 @@ int set_fail(const gradbus_set *set, int status);
 /* Gives up the buckets, their memory and the channels. */
 void set_dismantle(gradbus_set *set);
 
-/* For a group that has failed: ends its sets' threads, and frees the sets. */
+/* For a group that has failed: ends its sets' threads. */
 void sets_close(gradbus_group *group);
-void sets_free(gradbus_group *group);

@@ -1,14 +1,14 @@
 #include "libclient/set/step.h"
 
-#include <inttypes.h>
-
 #include "libclient/gpu/gpu.h"
+#include "libclient/hazards.h"
 #include "libclient/set/launch.h"
 #include "libclient/set/poll.h"
 
 void step_begin_next(gradbus_set *set) {
     set->step++;
     set->is_stepping = false;
+    set->stream = NULL;
     set->marked_count = set->remaining_count = set->filled_count = 0;
     for (uint32_t index = 0; index < set->bucket_count; index++) {
         struct bucket *bucket = &set->buckets[index];
@@ -26,26 +26,37 @@ static int find_gradient(const gradbus_set *set, const char *name, struct tensor
     return status;
 }
 
-/* The last step may have been left to a stream, and this one need not be the same. */
-static int zero(const struct tensor *tensor, const gradbus_call *call) {
+/* Zeroing is a write like any other. The set's own channels are in order with it already. */
+static int await_other_users(gradbus_set *set, const struct tensor *tensor,
+                             const gradbus_call *call) {
+    if (!hazards_are_possible(set->group, ~set->channels))
+        return 0;
+    struct footprint footprint = {.written = {(uintptr_t)tensor->parts[GRADIENT], tensor->bytes}};
+    pthread_mutex_unlock(&set->lock);
+    int status =
+        hazards_await(set->group, ~set->channels, &footprint, group_timeout_ns(set->group, call));
+    pthread_mutex_lock(&set->lock);
+    return status < 0 ? status : set_check_working(set);
+}
+
+static int zero(const struct tensor *tensor, void *stream) {
     if (tensor->bucket->cue)
-        return gpu_cue_zero(tensor->bucket->cue, tensor->parts[GRADIENT], tensor->bytes,
-                            call->stream);
+        return gpu_cue_zero(tensor->bucket->cue, tensor->parts[GRADIENT], tensor->bytes, stream);
     memset(tensor->parts[GRADIENT], 0, tensor->bytes);
     return 0;
 }
 
-static int put(gradbus_set *set, struct mark *mark, bool is_unused, bool is_leaving,
-               const gradbus_call *call) {
+static int put(gradbus_set *set, struct mark *mark, bool is_unused, bool is_leaving, void *stream) {
     struct bucket *bucket = mark->bucket;
-    int status = is_unused ? zero(mark->tensor, call) : 0;
+    int status = is_unused ? zero(mark->tensor, stream) : 0;
     if (status == 0 && bucket->cue)
-        status = gpu_cue_add(bucket->cue, call->stream, bucket->unmarked == 1);
+        status = gpu_cue_add(bucket->cue, stream, bucket->unmarked == 1);
     if (status < 0)
         return status;
     mark->step = set->step;
     set->is_stepping = true;
     set->marked_count++;
+    set->stream = stream;
     return --bucket->unmarked ? 0 : poll_note_filled(set, is_leaving);
 }
 
@@ -72,12 +83,14 @@ static int mark_by_name(gradbus_set *set, const char *name, bool is_unused,
     status = set_check_working(set);
     if (status == 0)
         status = find_mark(set, name, &mark);
+    if (status == 0 && is_unused)
+        status = await_other_users(set, mark->tensor, &call);
     if (status == 0 && mark->step == set->step)
         status = ERROR(
             GRADBUS_EINVAL,
             "\"%s\" has been marked already in this step; gradbus_set_finish ends a step", name);
     if (status == 0)
-        status = put(set, mark, is_unused, true, &call);
+        status = put(set, mark, is_unused, true, call.stream);
     pthread_mutex_unlock(&set->lock);
     return set_explain(set, is_unused ? "set_skip" : "set_ready", status);
 }
@@ -91,7 +104,7 @@ int gradbus_set_skip(gradbus_set *set, const char *name, const gradbus_call *cal
 }
 
 int step_check_awaitable(const gradbus_set *set, const struct tensor *tensor) {
-    if (!set->is_stepping || !tensor->bucket->unmarked)
+    if (!tensor->bucket->unmarked)
         return 0;
     if (!step_has_marked(set, tensor))
         return ERROR(GRADBUS_EINVAL, "\"%s\" has not been marked in this step",
@@ -107,20 +120,23 @@ int step_check_awaitable(const gradbus_set *set, const struct tensor *tensor) {
 
 int step_await_launch(gradbus_set *set, const struct tensor *tensor, uint64_t timeout_ns) {
     int status = step_check_awaitable(set, tensor);
-    return status == 0 && set->is_stepping ? poll_await(set, tensor->bucket, timeout_ns) : status;
+    return status == 0 ? poll_await(set, tensor->bucket, timeout_ns) : status;
 }
 
-static int check_stream(const gradbus_set *set, const gradbus_call *call) {
-    if (!set->is_committed)
-        return set_check_working(set);
-    return call->flags ? gpu_cue_check(set->buckets->cue, call->stream) : 0;
+static int wait_for_filled(gradbus_set *set, const gradbus_call *call) {
+    int status = 0;
+    for (const struct bucket *bucket = set->buckets;
+         bucket < set->buckets + set->bucket_count && status == 0; bucket++)
+        if (bucket->parts[GRADIENT] && !bucket->unmarked)
+            status = poll_await(set, bucket, group_timeout_ns(set->group, call));
+    return launch_conclude(set, status, call);
 }
 
 static int wait_for_tensor(gradbus_set *set, const char *name, const gradbus_call *call) {
     struct tensor *tensor;
-    int status = check_stream(set, call);
+    int status = set_check_open(set, call);
     if (status < 0 || !name)
-        return status < 0 ? status : launch_await_all(set, call);
+        return status < 0 ? status : wait_for_filled(set, call);
     status = find_gradient(set, name, &tensor);
     if (status == 0)
         status = step_await_launch(set, tensor, group_timeout_ns(set->group, call));
@@ -138,18 +154,25 @@ int gradbus_set_wait(gradbus_set *set, const char *name, const gradbus_call *giv
     return set_explain(set, "set_wait", status);
 }
 
+/* A caller that blocks may have left the last update, which reads the gradients, on its stream. */
 static int skip_the_rest(gradbus_set *set, const gradbus_call *call) {
+    void *stream = call->flags ? call->stream : set->stream;
     int status = 0;
-    for (struct bucket *bucket = set->buckets; bucket < set->buckets + set->bucket_count; bucket++)
+    for (struct bucket *bucket = set->buckets; bucket < set->buckets + set->bucket_count;
+         bucket++) {
         for (struct tensor *tensor = bucket->first; status == 0 && bucket->unmarked;
-             tensor = tensor->next_in_bucket)
+             tensor = tensor->next_in_bucket) {
             if (!step_has_marked(set, tensor))
-                status = put(set, tensor->mark, true, false, call);
+                status = await_other_users(set, tensor, call);
+            if (status == 0 && !step_has_marked(set, tensor))
+                status = put(set, tensor->mark, true, false, stream);
+        }
+    }
     return status;
 }
 
 static int finish(gradbus_set *set, const gradbus_call *call) {
-    int status = check_stream(set, call);
+    int status = set_check_open(set, call);
     if (status == 0 && set->is_finishing)
         status = ERROR(GRADBUS_EINVAL, "another thread is finishing this step");
     if (status < 0)

@@ -9,7 +9,7 @@ static inline bool step_has_marked(const gradbus_set *set, const struct tensor *
     return tensor->mark->step == set->step;
 }
 
-/* Fails if this rank has yet to do its part for the tensor's gradient in the step under way. */
+/* Fails if this rank has yet to do its part for the tensor's gradient in this step. */
 int step_check_awaitable(const gradbus_set *set, const struct tensor *tensor);
 /* Then waits until its reduction has been launched, and lets go of the lock meanwhile. */
 int step_await_launch(gradbus_set *set, const struct tensor *tensor, uint64_t timeout_ns);

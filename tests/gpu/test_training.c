@@ -1,9 +1,11 @@
 /* Hazards and gradient sets in GPU memory. */
+#include <pthread.h>
+
 #include "tests/gpu/rig.h"
 #include "tests/system/drill.h"
 #include "tests/system/program.h"
 
-enum { FLOATS = 5000, STREAMS = 3, CALLED = 0, CHECKED = 1 };
+enum { FLOATS = 5000, STREAMS = 3, CALLED = 0 };
 #define SCRATCH_BYTES (2 * MIB)
 
 /* A rank's own. */
@@ -52,6 +54,27 @@ static void run_programs(struct rank *self) {
 
 TEST(random_programs_give_what_they_would_one_call_at_a_time) {
     team_run(3, run_programs);
+}
+
+static void sum_on_the_host_and_then_on_the_gpu(struct rank *self) {
+    settle_in(self);
+    struct vector result = vector_new(&seat, FLOATS, true);
+    OK(vector_round_trip(&seat, self->group, &result));
+    float *managed;
+    CU(cuMemAllocManaged((CUdeviceptr *)&managed, sizeof(float[FLOATS]), CU_MEM_ATTACH_GLOBAL));
+    gradbus_request *request;
+    usleep((useconds_t)self->index * 30000);
+    OK(gradbus_allreduce(self->group, result.input, managed, FLOATS, GRADBUS_F32, GRADBUS_SUM,
+                         &(gradbus_call){.request = &request}));
+    OK(gradbus_allreduce(self->group, managed, result.device, FLOATS, GRADBUS_F32, GRADBUS_MIN,
+                         &seat.on_stream));
+    vector_download(&result, seat.stream);
+    vector_check(&result, seat.stream, self->size);
+    OK(gradbus_wait(request));
+}
+
+TEST(a_stream_stages_managed_memory_only_after_the_channels_host_operations) {
+    team_run(2, sum_on_the_host_and_then_on_the_gpu);
 }
 
 static void conflict_in_opposite_orders(struct rank *self) {
@@ -156,6 +179,12 @@ static gradbus_set *pair_new(const struct rank *self, struct vector vectors[2]) 
     return set;
 }
 
+static void *open_soon(void *gate) {
+    usleep(30000);
+    gate_open(gate);
+    return NULL;
+}
+
 static void hold_up_the_second(struct rank *self) {
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     settle_in(self);
@@ -168,15 +197,26 @@ static void hold_up_the_second(struct rank *self) {
     gate_close(&gate, seat.stream);
     vector_upload(&vectors[1], seat.stream);
     OK(gradbus_set_ready(set, "b", &seat.on_stream));
+    OK(gradbus_set_wait(set, "a", &other));
     OK(gradbus_set_finish(set, &seat.on_stream));
     vector_download(&vectors[1], seat.stream);
 
-    OK(gradbus_set_wait(set, "a", &other));
     vector_download(&vectors[0], streams[0]);
     vector_check(&vectors[0], streams[0], self->size);
     gate_open(&gate);
     vector_check(&vectors[1], seat.stream, self->size);
     OK(gradbus_set_wait(set, NULL, NULL));
+
+    /* An update is still to read b when the next step leaves b out. */
+    gate_close(&gate, seat.stream);
+    vector_download(&vectors[1], seat.stream);
+    OK(gradbus_set_ready(set, "a", &seat.on_stream));
+    pthread_t opener;
+    REQUIRE(pthread_create(&opener, NULL, open_soon, &gate) == 0);
+    OK(gradbus_set_finish(set, NULL));
+    pthread_join(opener, NULL);
+    vector_check(&vectors[1], seat.stream, self->size);
+    gradbus_set_free(set);
 }
 
 TEST(a_bucket_overlaps_with_later_work_on_its_stream) {
@@ -210,6 +250,7 @@ static void fetch_and_reshape(struct rank *self) {
     CU(cuStreamEndCapture(streams[0], &graph));
     CU(cuGraphDestroy(graph));
     OK(gradbus_set_finish(set, NULL));
+    gradbus_set_free(set);
 }
 
 TEST(fetches_and_shaped_collectives_need_no_sync_call) {
@@ -227,6 +268,7 @@ static void outlive_a_rank(struct rank *self) {
     board->counters[CALLED]++;
     CU(cuStreamSynchronize(seat.stream));
     FAILS(gradbus_set_wait(set, NULL, NULL), GRADBUS_EPEER_LOST, "rank 1 (pid");
+    gradbus_set_free(set);
 }
 
 TEST(a_dead_rank_releases_the_stream_that_waits_for_the_step) {
@@ -240,6 +282,7 @@ int main(int argc, char **argv) {
     rig_begin(argc, argv);
     const struct CMUnitTest tests[] = {
         GPU_TEST(random_programs_give_what_they_would_one_call_at_a_time),
+        GPU_TEST(a_stream_stages_managed_memory_only_after_the_channels_host_operations),
         GPU_TEST(a_deadlock_releases_the_streams),
         GPU_TEST(steps_match_the_reference_on_any_streams),
         GPU_NODES_TEST(steps_do_so_across_nodes),

@@ -56,8 +56,23 @@ static void overtake(struct rank *self) {
     OK(gradbus_wait(first ? first : start_sum(self, input, input + FLOATS, 0)));
 }
 
+/* In place, a broadcast only reads on its root. */
+static void broadcast_twice(struct rank *self) {
+    float *floats = floats_new(self, 2 * FLOATS, false);
+    gradbus_request *requests[2];
+    for (uint32_t turn = 0; turn < 2; turn++) {
+        float *own = floats + (size_t)self->index * turn * FLOATS;
+        gradbus_call call = {.channel = self->index ? 1 - turn : turn,
+                             .request = self->index ? NULL : &requests[turn]};
+        OK(gradbus_broadcast(self->group, own, own, FLOATS, GRADBUS_F32, 0, &call));
+    }
+    for (size_t turn = 0; turn < 2 && self->index == 0; turn++)
+        OK(gradbus_wait(requests[turn]));
+}
+
 TEST(operations_that_do_not_conflict_overtake_each_other) {
     team_run(2, overtake);
+    team_run(2, broadcast_twice);
 }
 
 static void chain_and_go_away(struct rank *self) {
@@ -207,6 +222,34 @@ TEST(a_held_operation_ends_with_the_failure_of_the_one_that_it_waits_for) {
     team_finish();
 }
 
+/* Rank 0 holds its second call back for the first, which rank 1 has yet to make. */
+static void wait_for_a_held_rank(struct rank *self) {
+    float *floats = floats_new(self, FLOATS, false);
+    if (self->index == 0) {
+        gradbus_request *requests[] = {start_sum(self, floats, floats, 0),
+                                       start_sum(self, floats, floats, 1)};
+        board->counters[GO]++;
+        AWAIT(board->counters[CHECKED]);
+        for (size_t index = 0; index < ARRAY_LENGTH(requests); index++)
+            FAILS(gradbus_wait(requests[index]), GRADBUS_ETIMEOUT, "#1 on channel 1");
+    } else {
+        AWAIT(board->counters[GO]);
+        FAILS(sum_and_check(self->group, floats, FLOATS,
+                            &(gradbus_call){.channel = 1, .timeout_ms = 700}),
+              GRADBUS_ETIMEOUT, "an operation on another channel, whose bytes it needs on rank 0");
+        board->counters[CHECKED]++;
+    }
+    gradbus_group *group;
+    OK(gradbus_shrink(self->group, &group, NULL));
+    REQUIRE(gradbus_size(group) == 2);
+}
+
+TEST(a_rank_that_holds_an_operation_back_is_not_blamed) {
+    nodes_start(2, NULL);
+    team_run(nodes_place("00"), wait_for_a_held_rank);
+    team_run(nodes_place("01"), wait_for_a_held_rank);
+}
+
 int main(int argc, char **argv) {
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
@@ -221,6 +264,7 @@ int main(int argc, char **argv) {
         SYSTEM_TEST(a_process_whose_other_thread_can_make_the_call_is_not_deadlocked),
         SYSTEM_TEST(if_it_never_does_the_timeout_shows_the_cycle),
         SYSTEM_TEST(a_held_operation_ends_with_the_failure_of_the_one_that_it_waits_for),
+        NODES_TEST(a_rank_that_holds_an_operation_back_is_not_blamed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

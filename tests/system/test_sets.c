@@ -95,6 +95,7 @@ static void fill_one_bucket_in_common(struct rank *self) {
     require_all(find(set, "b").gradient, FLOATS, 6);
     OK(gradbus_set_finish(set, NULL));
     require_all(find(set, "d").gradient, FLOATS, 1);
+    gradbus_set_free(set);
 }
 
 TEST(a_bucket_is_reduced_once_all_have_filled_it_whatever_else_is_missing) {
@@ -113,6 +114,7 @@ static void call_in_between(struct rank *self) {
     for (size_t index = 0; index < 2; index++) {
         OK(gradbus_set_finish(sets[index], NULL));
         require_all(find(sets[index], "d").gradient, FLOATS, 3);
+        gradbus_set_free(sets[index]);
     }
 }
 
@@ -147,6 +149,7 @@ static void mark_from_threads(struct rank *self) {
             pthread_join(markers[index].thread, NULL);
         OK(gradbus_set_finish(set, NULL));
     }
+    gradbus_set_free(set);
 }
 
 TEST(any_thread_may_mark_and_wait) {
@@ -183,6 +186,14 @@ static void look_at_the_layout(struct rank *self) {
     OK(gradbus_set_broadcast(set, 2, NULL));
     require_all(state.value, 4, 2);
     require_all(find(set, "local").value, 4, (float)self->index);
+
+    float copy[160];
+    fill(find(set, "b").gradient, 160, (float)self->index);
+    OK(gradbus_set_ready(set, "b", NULL));
+    OK(gradbus_set_finish(set, NULL));
+    OK(gradbus_set_fetch(set, &(gradbus_fetch){"b@GRAD", copy, sizeof copy}, 1, 0, NULL));
+    require_all(copy, 160, 1);
+    gradbus_set_free(set);
 }
 
 TEST(owners_are_balanced_by_bytes_and_roles_decide_what_is_broadcast) {
@@ -257,11 +268,13 @@ static void declare_badly(struct rank *self) {
     declare(set, "vast", GIB, 256, GRADBUS_ROLE_LOCAL);
     FAILS(gradbus_set_commit(set, NULL), GRADBUS_ENOMEM, "rank 0: ");
     require_working(self->group);
+    gradbus_set_free(set);
 }
 
 static void step_badly(struct rank *self) {
     gradbus_set *set = set_of_four(self, 2);
     gradbus_request *request;
+    FAILS(gradbus_set_wait(set, "a", NULL), GRADBUS_EINVAL, "\"a\" has not been marked");
     give(set, "a", 1);
     if (self->index == 0) {
         FAILS(gradbus_set_ready(set, "a", NULL), GRADBUS_EINVAL, "\"a\" has been marked already");
@@ -286,6 +299,7 @@ static void step_badly(struct rank *self) {
     OK(gradbus_set_finish(set, NULL));
     require_all(find(set, "a").gradient, FLOATS, 2);
     require_all(find(set, "b").gradient, FLOATS, 0);
+    gradbus_set_free(set);
 }
 
 TEST(a_mistake_gets_a_clear_error_and_corrupts_nothing) {
@@ -310,6 +324,8 @@ static void run_out_of_channels(struct rank *self) {
     give(sets[15], "a", (float)self->index);
     OK(gradbus_set_finish(sets[15], NULL));
     require_all(find(sets[15], "a").gradient, FLOATS, 0.5F);
+    for (size_t index = 1; index < ARRAY_LENGTH(sets); index++)
+        gradbus_set_free(sets[index]);
 }
 
 TEST(sets_take_only_channels_that_no_rank_has_used_and_give_them_back) {
@@ -342,6 +358,7 @@ static void fetch_in_mid_step(struct rank *self) {
         OK(gradbus_wait(request));
         OK(gradbus_set_finish(set, NULL));
     }
+    gradbus_set_free(set);
 }
 
 static void fetch_badly(struct rank *self) {
@@ -356,12 +373,18 @@ static void fetch_badly(struct rank *self) {
     FAILS(gradbus_set_fetch(set, &fetch, 1, 0, NULL),
           self->index ? GRADBUS_EMISMATCH : GRADBUS_EINVAL, "%s",
           self->index ? "a tensor that it could not use" : "has no gradient");
-    give(set, "b", 1);
+    if (self->index)
+        give(set, "b", 1);
+    fetch.name = "b@GRAD";
+    FAILS(gradbus_set_fetch(set, &fetch, 1, 0, NULL), GRADBUS_EMISMATCH, "named tensors");
+    if (!self->index)
+        give(set, "b", 1);
     fetch.name = "a@GRAD";
     FAILS(gradbus_set_fetch(set, &fetch, 1, 0, NULL), GRADBUS_EINVAL, "has not been marked");
     OK(gradbus_set_finish(set, NULL));
     OK(gradbus_set_fetch(set, &fetch, 1, 0, NULL));
     require_all(copy, FLOATS, 0);
+    gradbus_set_free(set);
 }
 
 TEST(a_fetch_waits_for_every_channel_and_rank) {
@@ -404,6 +427,7 @@ static void change_shapes(struct rank *self) {
     FAILS(gradbus_set_allgather(set, self->index ? "x" : "part", "all", NULL), GRADBUS_EMISMATCH,
           "named tensors");
     require_working(self->group);
+    gradbus_set_free(set);
 }
 
 TEST(shaped_collectives_multiply_or_divide_the_first_dimension) {
@@ -414,6 +438,43 @@ TEST(fetches_and_shapes_work_across_nodes) {
     nodes_start(2, NULL);
     team_run(nodes_place("101"), fetch_in_mid_step);
     team_run(nodes_place("101"), change_shapes);
+}
+
+/* Rank 1 is late for everything. */
+static void run_ahead(struct rank *self) {
+    gradbus_set *set = set_of_four(self, 1);
+    gradbus_request *request;
+    usleep((useconds_t)self->index * 20000);
+    give(set, "a", 1);
+    OK(gradbus_set_wait(set, NULL, NULL));
+    require_all(find(set, "a").gradient, FLOATS, 2);
+    OK(gradbus_set_finish(set, NULL));
+
+    usleep((useconds_t)self->index * 20000);
+    OK(gradbus_set_allgather(set, "a@GRAD", "all", &(gradbus_call){.request = &request}));
+    OK(gradbus_set_finish(set, NULL));
+    OK(gradbus_wait(request));
+    require_all(find(set, "all").value, 2 * FLOATS, 2);
+
+    if (self->index)
+        AWAIT(gradbus_group_status(self->group) < 0);
+    OK(gradbus_set_broadcast(set, GRADBUS_OWNERS, NULL));
+    gradbus_set_free(set);
+}
+
+TEST(a_rank_that_runs_ahead_neither_misses_a_bucket_nor_zeroes_an_input) {
+    team_run(2, run_ahead);
+}
+
+static void finish_and_meet_in_opposite_orders(struct rank *self) {
+    gradbus_set *set = set_of_four(self, 1);
+    FAILS(self->index ? gradbus_barrier(self->group, NULL) : gradbus_set_finish(set, NULL),
+          GRADBUS_EDEADLOCK, "rank 1 has yet to call #1 on channel 31");
+    gradbus_set_free(set);
+}
+
+TEST(a_step_may_be_part_of_a_deadlock) {
+    team_run(2, finish_and_meet_in_opposite_orders);
 }
 
 static int ending;
@@ -428,6 +489,8 @@ static void lose_a_rank_in_mid_step(struct rank *self) {
             gradbus_set_free(set);
         board->counters[GO]++;
         AWAIT(board->counters[CHECKED] == 2);
+        if (ending != GRADBUS_EABORTED)
+            gradbus_set_free(set);
         return;
     }
     give(set, "b", 1);
@@ -437,6 +500,12 @@ static void lose_a_rank_in_mid_step(struct rank *self) {
     FAILS(gradbus_set_finish(set, &call), ending, "rank 1 (pid");
     FAILS(gradbus_set_ready(set, "a", NULL), ending, "rank 1 (pid");
     board->counters[CHECKED]++;
+    gradbus_leave(self->group);
+    require_all(find(set, "a").gradient, FLOATS, 2);
+    FAILS(gradbus_set_wait(set, NULL, NULL), ending, "rank 1 (pid");
+    gradbus_disconnect(self->client);
+    self->client = NULL;
+    gradbus_set_free(set);
 }
 
 TEST(a_dead_late_or_departing_rank_ends_the_step_and_is_named) {
@@ -461,6 +530,7 @@ static void wait_for_different_buckets(struct rank *self) {
     bool finishes = self->index == 0 && self->size == 3;
     FAILS(finishes ? gradbus_set_finish(set, &call) : gradbus_set_wait(set, name, &call),
           GRADBUS_ETIMEOUT, "for rank 1 ");
+    gradbus_set_free(set);
 }
 
 TEST(ranks_that_wait_for_different_buckets_time_out) {
@@ -474,6 +544,7 @@ static void broadcast_from_different_roots(struct rank *self) {
     FAILS(gradbus_set_broadcast(set, self->index, NULL), GRADBUS_EMISMATCH, "passed root 1");
     require_all(find(set, "a").value, FLOATS, (float)self->index);
     FAILS(gradbus_group_status(self->group), GRADBUS_EMISMATCH, "passed root 1");
+    gradbus_set_free(set);
 }
 
 TEST(ranks_that_fall_out_of_step_fail_the_group) {
@@ -496,6 +567,8 @@ int main(int argc, char **argv) {
         SYSTEM_TEST(a_fetch_waits_for_every_channel_and_rank),
         SYSTEM_TEST(shaped_collectives_multiply_or_divide_the_first_dimension),
         NODES_TEST(fetches_and_shapes_work_across_nodes),
+        SYSTEM_TEST(a_rank_that_runs_ahead_neither_misses_a_bucket_nor_zeroes_an_input),
+        SYSTEM_TEST(a_step_may_be_part_of_a_deadlock),
         SYSTEM_TEST(a_dead_late_or_departing_rank_ends_the_step_and_is_named),
         SYSTEM_TEST(ranks_that_wait_for_different_buckets_time_out),
         SYSTEM_TEST(ranks_that_fall_out_of_step_fail_the_group),

@@ -21,10 +21,14 @@ static void check(int status) {
     }
 }
 
-static double now_us(void) {
+static double clock_us(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static double now_us(void) {
+    return clock_us(CLOCK_MONOTONIC);
 }
 
 static double start_together(void) {
@@ -126,17 +130,20 @@ static void measure_tensors(int device) {
     report("step", step_us, MOST_TURNS);
 }
 
-/* A tensor's share of the backward pass: a fixed amount of work, or the wait for an accelerator. */
-static double share;
+/* A tensor's share of the backward pass: time on a CPU, or the wait for an accelerator. */
+static double share_us;
 
 static void work(void) {
+    double until_us = clock_us(CLOCK_THREAD_CPUTIME_ID) + share_us;
     volatile double value = 1;
-    for (long count = (long)share; count > 0; count--)
-        value = value * 0.5 + 1;
+    while (clock_us(CLOCK_THREAD_CPUTIME_ID) < until_us)
+        for (int count = 0; count < 1000; count++)
+            value = value * 0.5 + 1;
 }
 
 static void sleep_instead(void) {
-    nanosleep(&(struct timespec){(long)(share / 1e6), (long)(share * 1e3) % 1000000000}, NULL);
+    nanosleep(&(struct timespec){(long)(share_us / 1e6), (long)(share_us * 1e3) % 1000000000},
+              NULL);
 }
 
 static double time_backward(const struct model *model, void (*compute)(void)) {
@@ -154,12 +161,8 @@ static void measure_overlap(void (*compute)(void)) {
     double step_us[TURNS];
     model_init(&model, 100, 1 << 18, GRADBUS_HOST);
     time_plain(&model);
-    share = 1000;
-    for (int pass = 0; pass < 2; pass++) {
-        plain_us[0] = time_plain(&model);
-        backward_us[0] = time_backward(&model, compute);
-        share *= slowest_median(plain_us, 1) / slowest_median(backward_us, 1);
-    }
+    plain_us[0] = time_plain(&model);
+    share_us = slowest_median(plain_us, 1) / (double)model.tensors;
     for (size_t turn = 0; turn < TURNS; turn++) {
         plain_us[turn] = time_plain(&model);
         backward_us[turn] = time_backward(&model, compute);

@@ -230,7 +230,7 @@ typedef struct gradbus_set_options {
     int32_t device;        /* GRADBUS_HOST (default) or a CUDA ordinal */
     int32_t strategy;      /* a gradbus_strategy */
     uint32_t channels;     /* how many the buckets are spread over; default: 2 */
-    uint64_t bucket_bytes; /* default: 8 MiB */
+    uint64_t bucket_bytes; /* default: 4 MiB on the host, 32 MiB on a GPU */
     double scale;          /* of the gradients' sum; default: 1 / ranks */
 } gradbus_set_options;
 

@@ -129,6 +129,8 @@ static void publish(struct channel *channel, struct collective *collective) {
     atomic_store_explicit(&entry->staged_rounds, 0, memory_order_relaxed);
     if (channel->group->spans_nodes) {
         atomic_store_explicit(&entry->verdict, VERDICT_NONE, memory_order_relaxed);
+        if (collective->mode != COLLECTIVE_BLOCKING)
+            descriptor->flags |= DESCRIPTOR_CALLER_AWAY;
         bell_delegate(map, sequence);
     } else if (has_host_work(descriptor)) {
         bool assists = channel->group->assists;

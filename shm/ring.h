@@ -55,10 +55,11 @@ enum { OP_SCALED_SUM = 0x80, OP_NEGATED_SCALED_SUM };
 enum descriptor_flag {
     DESCRIPTOR_SEND_STAGED = 1 << 0, /* ordinary memory, which the rank copies through staging */
     DESCRIPTOR_RECV_STAGED = 1 << 1,
-    DESCRIPTOR_OWNS_LANE = 1 << 2, /* only this rank runs its lane, straight from its memory */
-    DESCRIPTOR_EAGER = 1 << 3,     /* the whole input came along */
-    DESCRIPTOR_REFUSED = 1 << 4,   /* the call was invalid; `count` holds an enum refusal */
-    DESCRIPTOR_STREAM = 1 << 5,    /* the rank takes part through a CUDA stream: see signals.h */
+    DESCRIPTOR_OWNS_LANE = 1 << 2,   /* only this rank runs its lane, straight from its memory */
+    DESCRIPTOR_EAGER = 1 << 3,       /* the whole input came along */
+    DESCRIPTOR_REFUSED = 1 << 4,     /* the call was invalid; `count` holds an enum refusal */
+    DESCRIPTOR_STREAM = 1 << 5,      /* the rank takes part through a CUDA stream: see signals.h */
+    DESCRIPTOR_CALLER_AWAY = 1 << 6, /* between nodes: the rank may want its CPU for other work */
     DESCRIPTOR_STAGED = DESCRIPTOR_SEND_STAGED | DESCRIPTOR_RECV_STAGED,
 };
 

@@ -155,6 +155,17 @@ static void sleep_once(struct bridge *bridge) {
     set_asleep(bridge, false);
 }
 
+/* Polling would then take the trainers' CPU time, and the rounds in flight cover a wake-up. */
+static bool overlaps(const struct bridge *bridge) {
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
+        const struct channel *channel =
+            atomic_load_explicit(&bridge->channels[index], memory_order_acquire);
+        if (channel && crossing_overlaps(channel->crossing))
+            return true;
+    }
+    return false;
+}
+
 static void *run(void *argument) {
     struct bridge *bridge = argument;
     int status = open_fabric(bridge);
@@ -165,7 +176,7 @@ static void *run(void *argument) {
     while (!atomic_load_explicit(&bridge->is_stopping, memory_order_relaxed)) {
         if (step(bridge) == CROSSING_MOVED)
             backoff = (struct backoff){0};
-        else if (!backoff_yield(&backoff, &patience))
+        else if (overlaps(bridge) || !backoff_yield(&backoff, &patience))
             sleep_once(bridge);
     }
     if (bridge->fabric)

@@ -344,3 +344,10 @@ int crossing_step(struct crossing *crossing, struct fabric *fabric) {
         has_moved = true;
     }
 }
+
+bool crossing_overlaps(const struct crossing *crossing) {
+    const struct operation *operation = &crossing->operation;
+    return crossing->phase == FLYING && crossing->flights.cut.rounds > 1 &&
+           !(operation->descriptors->tag & TAG_GPU) &&
+           (operation_flags(operation) & DESCRIPTOR_CALLER_AWAY);
+}

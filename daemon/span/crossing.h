@@ -18,6 +18,8 @@ void crossing_free(struct crossing *crossing);
 
 /* On the bridge's thread. Returns a crossing_state, or a failure for the group. */
 int crossing_step(struct crossing *crossing, struct fabric *fabric);
+/* Whether it has rounds of host data in flight while a rank computes. */
+bool crossing_overlaps(const struct crossing *crossing);
 
 /* The rest is for any thread. Operations before this have had all that they need from this node. */
 uint64_t crossing_finished_until(const struct crossing *crossing);

@@ -14,8 +14,7 @@ static void randomise(float *weights, size_t count, int inputs, uint64_t *state)
         weights[index] = limit * ((float)random_next(state) * 0x1p-31F - 1);
 }
 
-void model_randomise(struct model *model, uint64_t seed) {
-    memset(model, 0, sizeof *model);
+void model_randomise(const struct model *model, uint64_t seed) {
     for (int pixel = 0; pixel < PIXELS; pixel++)
         randomise(model->hidden[pixel], HIDDEN, PIXELS, &seed);
     for (int kind = 0; kind < CLASSES; kind++)
@@ -30,7 +29,7 @@ static void add_scaled(float *restrict to, const float *restrict from, float fac
 /* Returns the likeliest class. */
 static int forward(const struct model *model, const uint8_t *image, float hidden[static HIDDEN],
                    float scores[static CLASSES]) {
-    memcpy(hidden, model->hidden_bias, sizeof model->hidden_bias);
+    memcpy(hidden, model->hidden_bias, sizeof(float[HIDDEN]));
     for (int pixel = 0; pixel < PIXELS; pixel++)
         if (image[pixel])
             add_scaled(hidden, model->hidden[pixel], (float)image[pixel] / 255);
@@ -52,8 +51,8 @@ int model_predict(const struct model *model, const uint8_t *image) {
     return forward(model, image, hidden, scores);
 }
 
-float model_learn(const struct model *model, const uint8_t *image, int label,
-                  struct model *gradient) {
+float model_learn_output(const struct model *model, const uint8_t *image, int label,
+                         const struct model *gradient, struct trace *trace) {
     float hidden[HIDDEN];
     float scores[CLASSES];
     int best = forward(model, image, hidden, scores);
@@ -70,10 +69,14 @@ float model_learn(const struct model *model, const uint8_t *image, int label,
         add_scaled(hidden_error, model->output[kind], error);
     }
     for (int unit = 0; unit < HIDDEN; unit++)
-        hidden_error[unit] = hidden[unit] > 0 ? hidden_error[unit] : 0;
-    add_scaled(gradient->hidden_bias, hidden_error, 1);
+        trace->hidden_error[unit] = hidden[unit] > 0 ? hidden_error[unit] : 0;
+    return logf(total) + highest - scores[label];
+}
+
+void model_learn_hidden(const uint8_t *image, const struct trace *trace,
+                        const struct model *gradient) {
+    add_scaled(gradient->hidden_bias, trace->hidden_error, 1);
     for (int pixel = 0; pixel < PIXELS; pixel++)
         if (image[pixel])
-            add_scaled(gradient->hidden[pixel], hidden_error, (float)image[pixel] / 255);
-    return logf(total) + highest - scores[label];
+            add_scaled(gradient->hidden[pixel], trace->hidden_error, (float)image[pixel] / 255);
 }

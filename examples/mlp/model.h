@@ -5,17 +5,23 @@
 
 enum { HIDDEN = 128 };
 
-/* Weights, or anything of their shape. It is all floats, and so can be passed as one array. */
+/* Weights, or anything of their shape. */
 struct model {
-    float hidden[PIXELS][HIDDEN], hidden_bias[HIDDEN];
-    float output[CLASSES][HIDDEN], output_bias[CLASSES];
+    float (*hidden)[HIDDEN], *hidden_bias; /* the first has a row for each pixel */
+    float (*output)[HIDDEN], *output_bias; /* and here for each class */
 };
 
-enum { MODEL_FLOATS = sizeof(struct model) / sizeof(float) };
+/* What the output layer's backward pass leaves for the hidden layer's. */
+struct trace {
+    float hidden_error[HIDDEN];
+};
 
 uint32_t random_next(uint64_t *state);
-void model_randomise(struct model *model, uint64_t seed);
+/* The biases are left as they are. */
+void model_randomise(const struct model *model, uint64_t seed);
 int model_predict(const struct model *model, const uint8_t *image);
-/* Adds one example's gradient to `gradient`, and returns its loss. */
-float model_learn(const struct model *model, const uint8_t *image, int label,
-                  struct model *gradient);
+/* Each adds one example's gradient for its layer. The first returns the loss. */
+float model_learn_output(const struct model *model, const uint8_t *image, int label,
+                         const struct model *gradient, struct trace *trace);
+void model_learn_hidden(const uint8_t *image, const struct trace *trace,
+                        const struct model *gradient);

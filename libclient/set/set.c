@@ -8,7 +8,10 @@
 #include "libclient/set/launch.h"
 #include "libclient/set/poll.h"
 
-#define DEFAULT_BUCKET_BYTES (8 * MIB)
+/* The last bucket overlaps with nothing, so buckets are as small as a collective's fixed cost
+ * allows. */
+#define HOST_BUCKET_BYTES (4 * MIB)
+#define GPU_BUCKET_BYTES (32 * MIB)
 enum { DEFAULT_CHANNELS = 2, TENSOR_BYTES_0_1 = 112 };
 
 static int check_usable(const gradbus_set *set) {
@@ -85,7 +88,9 @@ static int read_options(const gradbus_group *group, const gradbus_set_options *g
     if (options->channels > MOST_SET_CHANNELS)
         return ERROR(GRADBUS_EINVAL, "a set takes at most %d channels", MOST_SET_CHANNELS);
     options->channels = options->channels ? options->channels : DEFAULT_CHANNELS;
-    options->bucket_bytes = options->bucket_bytes ? options->bucket_bytes : DEFAULT_BUCKET_BYTES;
+    if (!options->bucket_bytes)
+        options->bucket_bytes =
+            options->device == GRADBUS_HOST ? HOST_BUCKET_BYTES : GPU_BUCKET_BYTES;
     return 0;
 }
 

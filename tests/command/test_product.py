@@ -80,5 +80,19 @@ def test_training_gives_the_same_bits_whoever_does_the_sums():
     assert digest(30) == digest(30, GRADBUS_ASSIST=0, GRADBUS_KERNEL="portable") != digest(29)
 
 
+@pytest.mark.parametrize("layout", [["-n", 3], ["-n", 5, "--local-nodes", 3]])
+def test_both_strategies_train_to_the_same_bits(layout):
+    digests = []
+    for strategy in ("allreduce", "reduce"):
+        output = run(GRADBUS, "run", *layout, "--", TRAINER, "--steps", 30, "--strategy", strategy)
+        digests += re.findall(r"^weights ([0-9a-f]+)$", output, re.M)
+    assert digests == digests[:1] * 2 * layout[1]
+    assert digests
+
+
+def test_the_trainer_refuses_an_unknown_strategy():
+    assert "--strategy allreduce|reduce" in run(TRAINER, "--strategy", "ring", status=2)
+
+
 def test_the_trainer_says_when_its_data_is_missing(folder):
     assert "install dataset-fashion-mnist" in run(TRAINER, "--data", folder, status=1)

@@ -208,7 +208,7 @@ static void declare_differently(struct rank *self) {
         "\"b\" is f32 [1, 128] on rank 0, but not declared on rank 2",
         "\"extra\" is not declared on rank 0, but f32 [1, 2] on rank 2",
         "declaration 1 is \"w\" on rank 0, but \"b\" on rank 2",
-        "a scale of 0.5, buckets of 8388608 bytes and 2 channels on rank 2",
+        "a scale of 0.5, buckets of 4194304 bytes and 2 channels on rank 2",
     };
     for (int turn = 0; turn < (int)ARRAY_LENGTH(complaints); turn++) {
         int odd = self->index == 2 ? turn : -1;

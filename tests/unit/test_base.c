@@ -4,6 +4,7 @@
 #include "base/parse.h"
 #include "base/range_map.h"
 #include "base/rank_set.h"
+#include "base/stamp_map.h"
 #include "tests/support/reference.h"
 #include "tests/support/unit.h"
 
@@ -98,6 +99,31 @@ TEST(a_range_map_agrees_with_a_table_of_owners) {
     range_map_deinit(&map);
 }
 
+TEST(a_stamp_map_agrees_with_a_stamp_for_each_address) {
+    enum { ADDRESSES = 300 };
+    uint64_t dice = 1;
+    struct stamp_map map = {0};
+    for (int round = 0; round < 40; round++) {
+        uint64_t base = round % 2 ? UINT64_MAX - ADDRESSES : 0;
+        uint64_t stamps[ADDRESSES] = {0};
+        stamp_map_clear(&map);
+        for (uint64_t stamp = 1; stamp < 400; stamp++) {
+            uint64_t start = random_below(&dice, ADDRESSES);
+            uint64_t length = random_below(&dice, ADDRESSES - start + 1) >> random_below(&dice, 7);
+            struct range range = {base + start, length};
+            uint64_t greatest = 0;
+            for (uint64_t at = start; at < start + length; at++) {
+                greatest = MAX(greatest, stamps[at]);
+                stamps[at] = stamp % 2 ? stamp : stamps[at];
+            }
+            assert_int_equal(stamp_map_greatest(&map, range), greatest);
+            if (stamp % 2)
+                assert_int_equal(stamp_map_put(&map, range, stamp), 0);
+        }
+    }
+    stamp_map_deinit(&map);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_are_read_as_people_write_them),
@@ -105,6 +131,7 @@ int main(void) {
         cmocka_unit_test(ranks_are_listed_in_words),
         cmocka_unit_test(text_is_cut_off_at_its_capacity),
         cmocka_unit_test(a_range_map_agrees_with_a_table_of_owners),
+        cmocka_unit_test(a_stamp_map_agrees_with_a_stamp_for_each_address),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

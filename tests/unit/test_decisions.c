@@ -1,7 +1,8 @@
-/* The parts that decide and do no I/O: plans, matching, lanes, patience and musters. */
+/* The parts that decide and do no I/O: plans, matching, lanes, patience, musters and deadlocks. */
 #include <stdlib.h>
 
 #include "collective/backoff.h"
+#include "collective/deadlock.h"
 #include "collective/lane.h"
 #include "collective/match.h"
 #include "collective/plan.h"
@@ -115,6 +116,32 @@ TEST(a_muster_orders_by_colour_then_key_then_rank) {
     muster_deinit(&muster);
 }
 
+/* The rank waits for operation `head` of one channel, and holds back `held` on the other of two. */
+static void report(struct deadlock_graph *graph, uint32_t rank, uint32_t channel, uint64_t head,
+                   uint64_t held, enum holdup_cause cause) {
+    struct holdup holdup = {head, head, .channel = channel, .rank = rank, .cause = cause};
+    holdup.held[!channel] = held;
+    holdup.held[channel] = head + 1;
+    deadlock_add(graph, &holdup);
+}
+
+TEST(only_sure_reports_about_the_same_operations_are_a_deadlock) {
+    static struct deadlock_graph graph;
+    struct text text = {0};
+    report(&graph, 0, 0, 5, 3, HOLDUP_OVERLAP);
+    report(&graph, 1, 1, 3, 6, HOLDUP_OVERLAP);
+    assert_false(deadlock_find(&graph, &text) || deadlock_suspect(&graph, 0, &text));
+    report(&graph, 2, 1, 3, 5, HOLDUP_THREAD_WAITS);
+    assert_true(!deadlock_find(&graph, &text) && deadlock_suspect(&graph, 0, &text));
+    report(&graph, 2, 0, 5, 4, HOLDUP_THREAD_WAITS);
+    assert_false(deadlock_suspect(&graph, 0, &text));
+    report(&graph, 3, 1, 2, 5, HOLDUP_PROCESS_WAITS);
+    assert_false(deadlock_find(&graph, &text));
+    report(&graph, 3, 1, 3, 5, HOLDUP_PROCESS_WAITS);
+    assert_true(deadlock_find(&graph, &text));
+    assert_false(deadlock_add(&graph, &(struct holdup){1, .channel = MAX_CHANNELS}));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pieces_cover_the_buffer_once_and_fit_the_staging),
@@ -124,6 +151,7 @@ int main(void) {
         cmocka_unit_test(lanes_and_sequences_work_across_every_wrap),
         cmocka_unit_test(nobody_spins_when_ranks_outnumber_the_cpus),
         cmocka_unit_test(a_muster_orders_by_colour_then_key_then_rank),
+        cmocka_unit_test(only_sure_reports_about_the_same_operations_are_a_deadlock),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

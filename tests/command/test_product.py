@@ -90,6 +90,14 @@ def test_both_strategies_train_to_the_same_bits(layout):
     assert digests
 
 
+def test_the_worked_example_fits_its_line(folder):
+    source = folder / "line.c"
+    source.write_text((ROOT / "docs/training.md").read_text().split("```")[1].removeprefix("c"))
+    library = [f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-lgradbus"]
+    run("cc", "-Wall", "-Werror", f"-I{ROOT}/include", source, "-o", folder / "line", *library)
+    assert run(GRADBUS, "run", "-n", 3, "--", folder / "line").count("y = 3.00 x + 2.00") == 3
+
+
 def test_the_trainer_refuses_an_unknown_strategy():
     assert "--strategy allreduce|reduce" in run(TRAINER, "--strategy", "ring", status=2)
 

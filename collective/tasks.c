@@ -19,7 +19,7 @@ static void run_cell(struct operation *operation, uint32_t cell, uint64_t round,
     struct task task = {
         .sources = operation->sources,
         .destinations = operation->destinations,
-        .count = bytes >> __builtin_ctzll(dtype_size(plan->call.dtype)),
+        .count = dtype_count(plan->call.dtype, bytes),
         .dtype = plan->call.dtype,
         .op = shape_task_op(&plan->call),
         .factor = shape_factor(&plan->call),

@@ -17,3 +17,8 @@ static inline size_t dtype_size(uint32_t dtype) {
     };
     return dtype < DTYPE_COUNT ? sizes[dtype] : 0;
 }
+
+/* The elements in that many bytes. The type is a known one. */
+static inline uint64_t dtype_count(uint32_t dtype, uint64_t bytes) {
+    return bytes >> __builtin_ctzll(dtype_size(dtype));
+}

@@ -317,7 +317,7 @@ int collective_refuse(gradbus_group *group, enum kind kind, const gradbus_call *
     if (call->request)
         *call->request = NULL;
     int found = find_channel(group, &(struct arguments){kind}, call, &collective);
-    return found < 0 ? found : refuse(&collective, kind, REFUSAL_TENSOR, status);
+    return collective.channel ? refuse(&collective, kind, REFUSAL_TENSOR, status) : found;
 }
 
 #define CALL(kind, count, op, root) \

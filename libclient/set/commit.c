@@ -194,9 +194,9 @@ static int open_channels(gradbus_set *set, const struct ballot *ballot, uint64_t
     int status = claim_channels(set, ballot, chosen, &count);
     for (uint32_t index = 0; index < count && status == 0; index++)
         status = group_channel(set->group, chosen[index], timeout_ns, &channels[index]);
-    if (status != 0)
-        return status;
     uint32_t polls = set->remaining_count > 1;
+    if (status != 0 || count <= polls)
+        return status;
     set->control = polls ? channels[0] : NULL;
     /* Buckets with gradients are dealt out on their own, so that they are spread evenly. */
     uint32_t dealt[2] = {0};

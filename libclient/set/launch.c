@@ -8,7 +8,7 @@ static int launch(gradbus_set *set, struct bucket *bucket, enum part part,
     struct channel *channel = bucket->channel;
     arguments.send = arguments.recv = bucket->parts[part];
     arguments.dtype = bucket->first->declared.dtype;
-    arguments.count = bucket->bytes / dtype_size(arguments.dtype);
+    arguments.count = dtype_count(arguments.dtype, bucket->bytes);
     arguments.is_from_set = arguments.is_detached = true;
     gradbus_call call = {.flags = bucket->cue ? GRADBUS_CALL_CHANNEL_STREAM : 0,
                          .channel = channel->map.index,

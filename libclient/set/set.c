@@ -152,7 +152,7 @@ static gradbus_tensor view_of(const gradbus_set *set, const struct tensor *tenso
         .size = sizeof view,
         .value = tensor->parts[VALUE],
         .gradient = tensor->parts[GRADIENT],
-        .count = tensor->bytes / dtype_size(declared->dtype),
+        .count = dtype_count(declared->dtype, tensor->bytes),
         .dimensions = (uint32_t)declared->dimensions,
         .dtype = (int32_t)declared->dtype,
         .owner = (int32_t)tensor->owner,

@@ -65,7 +65,7 @@ struct gradbus_set {
 };
 
 static inline uint32_t bucket_role(const struct bucket *bucket) {
-    return bucket->first->declared.role;
+    return bucket->first->declared.role; // NOLINT(clang-analyzer-core.NullDereference): it has one
 }
 
 static inline bool set_is_on_gpu(const gradbus_set *set) {

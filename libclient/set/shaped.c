@@ -28,7 +28,7 @@ static int create(gradbus_set *set, const struct declaration *declaration, void 
         gradbus_alloc(client, MAX(declaration_bytes(declaration), 1), set->options.device, address);
     if (status == 0)
         status = catalogue_add(&set->catalogue, declaration, &tensor);
-    if (status < 0) {
+    if (status != 0) {
         ERROR_KEEP();
         gradbus_free(client, *address);
         return status;
@@ -49,7 +49,7 @@ static int find_output(gradbus_set *set, const char *name, const struct declarat
     if (status < 0)
         return status;
     const struct declaration *cell = arguments->kind == KIND_ALLGATHER ? input : &result;
-    arguments->count = declaration_bytes(cell) / dtype_size(cell->dtype);
+    arguments->count = dtype_count(cell->dtype, declaration_bytes(cell));
     arguments->tag = hash_text(hash_bytes(HASH_SEED, input, sizeof *input), result.name) & ~TAG_GPU;
     if (!exists)
         return create(set, &result, &arguments->recv);
@@ -76,7 +76,7 @@ static int prepare(gradbus_set *set, const char *input, const char *output, uint
         status = catalogue_find_part(&set->catalogue, input, &tensor, &part);
     if (status == 0 && part == GRADIENT && step_has_marked(set, tensor))
         status = step_await_launch(set, tensor, timeout_ns);
-    if (status < 0)
+    if (status != 0)
         return status;
     arguments->send = tensor->parts[part];
     arguments->dtype = tensor->declared.dtype;

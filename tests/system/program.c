@@ -119,6 +119,7 @@ void program_run(const struct program_stage *stage, uint64_t seed, size_t length
             stage->dress(stage, &call, &own_dice);
         OK(submit(stage, &line, &call));
     }
+    /* Only now, so that the calls above come as fast as they can. */
     dice = seed;
     for (size_t index = 0; index < length; index++) {
         struct line line = draw_line(&dice, words, ranks);

@@ -81,13 +81,14 @@ static void chain_and_go_away(struct rank *self) {
     floats[FLOATS - 1] = 1;
     if (self->index)
         AWAIT(board->counters[GO]);
-    gradbus_request *requests[5];
-    for (uint32_t index = 0; index < ARRAY_LENGTH(requests); index++)
-        requests[index] = start_sum(self, floats, index == 4 ? result : floats, index % 3);
+    enum { CALLS = 5 };
+    gradbus_request *requests[CALLS];
+    for (uint32_t index = 0; index < CALLS; index++)
+        requests[index] = start_sum(self, floats, index == CALLS - 1 ? result : floats, index % 3);
     board->counters[GO]++;
     if (self->index == 0)
         AWAIT(board->counters[CHECKED]);
-    for (size_t index = ARRAY_LENGTH(requests); index--;)
+    for (size_t index = CALLS; index--;)
         OK(gradbus_wait(requests[index]));
     REQUIRE(result[FLOATS - 1] == 32);
     board->counters[CHECKED]++;
@@ -207,7 +208,7 @@ static void wait_for_an_absent_rank(struct rank *self) {
           expected, "rank 1 (pid");
     if (patience_ms)
         SAYS("allreduce #1 on channel 2 of group \"world\" has waited");
-    for (size_t index = 0; index < ARRAY_LENGTH(requests); index++)
+    for (size_t index = 0; index < 2; index++)
         FAILS(gradbus_wait(requests[index]), expected, "rank 1 (pid");
     board->counters[CHECKED]++;
 }
@@ -230,7 +231,7 @@ static void wait_for_a_held_rank(struct rank *self) {
                                        start_sum(self, floats, floats, 1)};
         board->counters[GO]++;
         AWAIT(board->counters[CHECKED]);
-        for (size_t index = 0; index < ARRAY_LENGTH(requests); index++)
+        for (size_t index = 0; index < 2; index++)
             FAILS(gradbus_wait(requests[index]), GRADBUS_ETIMEOUT, "#1 on channel 1");
     } else {
         AWAIT(board->counters[GO]);

@@ -324,7 +324,7 @@ static void run_out_of_channels(struct rank *self) {
     give(sets[15], "a", (float)self->index);
     OK(gradbus_set_finish(sets[15], NULL));
     require_all(find(sets[15], "a").gradient, FLOATS, 0.5F);
-    for (size_t index = 1; index < ARRAY_LENGTH(sets); index++)
+    for (size_t index = 1; index < 16; index++)
         gradbus_set_free(sets[index]);
 }
 

@@ -114,7 +114,7 @@ static int run_cell(const struct round *round, const struct device *device, uint
     }
     const struct descriptor *call = round->descriptors;
     struct task task = {
-        .count = bytes >> __builtin_ctzll(dtype_size(call->dtype)),
+        .count = dtype_count(call->dtype, bytes),
         .source_count = counts[SEND],
         .destination_count = counts[RECV],
         .dtype = call->dtype,

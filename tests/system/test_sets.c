@@ -333,6 +333,7 @@ TEST(sets_take_only_channels_that_no_rank_has_used_and_give_them_back) {
 }
 
 static void fetch_in_mid_step(struct rank *self) {
+    enum { CHAIN = 20 };
     gradbus_set *set = set_of_four(self, 1);
     float *loss = find(set, "loss").value;
     float *value = find(set, "c").value;
@@ -341,12 +342,16 @@ static void fetch_in_mid_step(struct rank *self) {
                                      {"b@GRAD", copies[1], sizeof copies[1]},
                                      {"c", copies[2], sizeof copies[2]}};
     for (int step = 0; step < 40; step++) {
-        gradbus_request *request;
+        gradbus_request *requests[CHAIN];
         *loss = (float)(step + self->index);
         fill(value, FLOATS, (float)step);
         give(set, "b", (float)step);
-        OK(gradbus_allreduce(self->group, value, value, FLOATS, GRADBUS_F32, GRADBUS_SUM,
-                             &(gradbus_call){.channel = 3, .request = &request}));
+        /* It takes longer than the fetch's own barrier, and only its last call changes anything. */
+        for (uint32_t link = 0; link < CHAIN; link++)
+            OK(gradbus_allreduce(
+                self->group, value, value, FLOATS, GRADBUS_F32,
+                link + 1 < CHAIN ? GRADBUS_MAX : GRADBUS_SUM,
+                &(gradbus_call){.channel = 3 + link % 2, .request = &requests[link]}));
         bool joins = step % 2;
         board->counters[GO]++;
         OK(gradbus_set_fetch(set, fetches, 3, joins ? GRADBUS_FETCH_JOINED : 0, NULL));
@@ -355,7 +360,8 @@ static void fetch_in_mid_step(struct rank *self) {
             REQUIRE(copies[0][rank] == (float)(step + (joins ? rank : self->index)));
         require_all(copies[1], joins ? 3 * FLOATS : FLOATS, 3 * (float)step);
         require_all(copies[2], joins ? 3 * FLOATS : FLOATS, 3 * (float)step);
-        OK(gradbus_wait(request));
+        for (size_t link = 0; link < CHAIN; link++)
+            OK(gradbus_wait(requests[link]));
         OK(gradbus_set_finish(set, NULL));
     }
     gradbus_set_free(set);

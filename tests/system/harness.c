@@ -59,7 +59,7 @@ void daemon_start_with(const char *const *flags) {
         for (size_t index = 0; flags[index]; index++)
             arguments[4 + index] = flags[index];
         dup2(current->log, STDERR_FILENO);
-        setenv("TSAN_OPTIONS", "halt_on_error=1 suppressions=" SYSTEM_TESTS "/daemon.tsan", 1);
+        setenv("TSAN_OPTIONS", "halt_on_error=1 suppressions=" SYSTEM_TESTS "/tasks.tsan", 1);
         const char *program = getenv("GRADBUS_DAEMON");
         execv(program ? program : GRADBUSD, (char *const *)arguments);
         _exit(1);
@@ -156,6 +156,13 @@ void harness_prepare(void) {
     setenv("GRADBUS_JOB", "test", 1);
     setenv("GRADBUS_TIMEOUT", "100", 1);
     unsetenv("GRADBUS_ASSIST");
+}
+
+void harness_need_single_threads(void) {
+#ifdef __SANITIZE_THREAD__
+    puts("skipped: ThreadSanitizer gives each process a thread of its own");
+    skip();
+#endif
 }
 
 int harness_set_up(UNUSED void **state) {

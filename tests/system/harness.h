@@ -19,6 +19,9 @@ enum { MOST_RANKS = 256, MOST_NODES = 32 };
 int harness_set_up(void **state);
 int harness_tear_down(void **state);
 
+/* Skips the test, saying why, if a rank would have a thread that it did not start. */
+void harness_need_single_threads(void);
+
 /* For a set-up of another kind. Either flag may be NULL, and the second counts only with a first.
  */
 void harness_prepare(void);

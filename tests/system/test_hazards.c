@@ -148,12 +148,14 @@ static void block_in_opposite_orders(struct rank *self) {
 
 TEST(a_cycle_may_go_through_many_ranks_or_through_blocking_calls) {
     team_run(3, close_a_triangle);
+    harness_need_single_threads();
     team_run(2, block_in_opposite_orders);
 }
 
 TEST(deadlocks_are_found_across_nodes) {
     nodes_start(3, NULL);
     team_run(nodes_place("012"), close_a_triangle);
+    harness_need_single_threads();
     team_run(nodes_place("01"), block_in_opposite_orders);
 }
 

@@ -480,6 +480,7 @@ static void finish_and_meet_in_opposite_orders(struct rank *self) {
 }
 
 TEST(a_step_may_be_part_of_a_deadlock) {
+    harness_need_single_threads();
     team_run(2, finish_and_meet_in_opposite_orders);
 }
 

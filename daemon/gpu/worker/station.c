@@ -3,16 +3,11 @@
 #include <stdlib.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "collective/match.h"
 #include "daemon/gpu/worker/report.h"
 #include "daemon/gpu/worker/voyage.h"
 #include "shm/bell.h"
 #include "shm/parley.h"
-
-/* Waking ranks takes system calls, and no stream waits for it. So it does not come before the next
- * launch, if that may be as near as this. */
-#define BELL_DELAY_NS (50 * NS_PER_US)
 
 enum { ROSTER, RINGS, SIGNALS, DOORBELL };
 
@@ -99,14 +94,10 @@ static enum verdict verdict_on(const struct station *station) {
                                                                               : verdict;
 }
 
-static bool is_wanted_for(const struct station *station, uint64_t sequence) {
-    return sequence_before(
-        sequence, atomic_load_explicit(&station->signals->wanted_until, memory_order_relaxed));
-}
-
 static enum station_state gather(struct station *station) {
     struct operation *operation = &station->operation;
-    if (!is_wanted_for(station, operation->sequence))
+    if (!sequence_before(operation->sequence, atomic_load_explicit(&station->signals->wanted_until,
+                                                                   memory_order_relaxed)))
         return STATION_IDLE;
     bool has_all = operation_gather(operation);
     enum verdict verdict = has_all ? verdict_on(station) : VERDICT_NONE;
@@ -202,12 +193,6 @@ static bool has_finished(struct station *station) {
     return true;
 }
 
-static void ring_bell(struct station *station) {
-    station->bell_due_ns = 0;
-    if (bell_has_listeners(&station->map, station->operation.sequence))
-        bell_ring(&station->map, station->operation.sequence);
-}
-
 /* The commit comes before any stream goes on, so that what one rank has seen succeed has succeeded
  * for all, even if that rank then leaves. */
 void station_commit(struct station *station) {
@@ -225,10 +210,8 @@ void station_commit(struct station *station) {
     }
     if (!is_last)
         return;
-    if (station->voyage || !is_wanted_for(station, operation->sequence + 1))
-        ring_bell(station);
-    else if (!station->bell_due_ns)
-        station->bell_due_ns = clock_now_ns() + BELL_DELAY_NS;
+    if (bell_has_listeners(&station->map, operation->sequence))
+        bell_ring(&station->map, operation->sequence);
     move_to(station, operation->sequence + 1);
 }
 
@@ -241,8 +224,6 @@ static enum station_state conclude(struct station *station) {
 }
 
 static enum station_state step(struct station *station) {
-    if (station->bell_due_ns && clock_now_ns() >= station->bell_due_ns)
-        ring_bell(station);
     if (station->phase == RUNNING)
         return conclude(station);
     if (roster_has_failed(&station->roster))

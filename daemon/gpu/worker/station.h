@@ -24,7 +24,6 @@ struct station {
     struct cut plan;
     struct round round;
     uint32_t finished_devices;
-    uint64_t bell_due_ns;  /* 0 unless sleeping ranks have yet to hear of a commit */
     struct voyage *voyage; /* if the group spans nodes */
 };
 

@@ -22,7 +22,7 @@ struct load {
     size_t array_bytes;
     cpu_set_t cpus; /* the rank's before it was pinned */
     pthread_t feeder;
-    atomic_bool is_wanted;
+    atomic_bool is_wanted, is_fed;
 };
 
 struct load *load_new(const struct gpu *gpu) {
@@ -62,6 +62,9 @@ static void *feed(void *argument) {
     sched_setaffinity(0, sizeof load->cpus, &load->cpus);
     GPU_ENTER(status, load->gpu);
     insist(status);
+    for (int batch = 0; batch < BATCHES; batch++)
+        enqueue_batch(load, batch);
+    atomic_store_explicit(&load->is_fed, true, memory_order_relaxed);
     for (int batch = 0; atomic_load_explicit(&load->is_wanted, memory_order_relaxed);) {
         CUresult result = driver.cuEventQuery(load->batch_ends[batch]);
         if (result == CUDA_ERROR_NOT_READY) {
@@ -76,10 +79,12 @@ static void *feed(void *argument) {
 }
 
 void load_start(struct load *load) {
-    for (int batch = 0; batch < BATCHES; batch++)
-        enqueue_batch(load, batch);
+    atomic_store_explicit(&load->is_fed, false, memory_order_relaxed);
     atomic_store_explicit(&load->is_wanted, true, memory_order_relaxed);
     insist(thread_start(&load->feeder, "bench-load", feed, load));
+    /* It starts on this thread's CPU, which it would not get before a short run was over. */
+    while (!atomic_load_explicit(&load->is_fed, memory_order_relaxed))
+        sched_yield();
 }
 
 void load_stop(struct load *load) {

@@ -12,8 +12,7 @@
 #define LATEST_WARNING_NS (30 * NS_PER_S)
 /* How long the daemon gets to ask the other nodes who is late. */
 #define INQUIRY_NS (2 * NS_PER_S)
-/* When the daemon hears of a collective that waits for another channel, and of a caller that waits.
- */
+/* When the daemon hears of a collective that is held, and of a caller that waits. */
 #define TELL_OVERLAP_NS (100 * NS_PER_MS)
 #define TELL_WAIT_NS NS_PER_S
 
@@ -27,8 +26,8 @@ static void tell(const struct channel *channel, struct holdup holdup) {
     connection_tell(&group->client->connection, &request);
 }
 
-/* With no goal, no caller waits, and nothing is held back. Nor is it where a gradient set's thread
- * may make the calls. */
+/* With no goal, no caller waits, and nothing is held back. Nor is anything on the channels where a
+ * gradient set's thread may yet call. */
 static void tell_wait(const struct channel *channel, const struct goal *goal, bool has_timed_out) {
     const gradbus_group *group = channel->group;
     struct holdup holdup = {
@@ -90,14 +89,13 @@ static void describe_stall(const struct channel *channel, uint64_t waited_ns,
         stall_explain(&channel->operation, channel->is_bound, blamed, text);
 }
 
-/* Changes whenever the collective, or the one that it is held for, gets on. */
+/* Changes whenever the collective, or the one that it is held for, gets on. Odd while it is
+ * held. */
 static uint64_t fingerprint_of(const struct channel *channel) {
     if (channel_is_held(channel)) {
         const struct channel *blocker = first_blocker(channel);
-        return (atomic_load_explicit(&blocker->ended_until, memory_order_relaxed) * MAX_CHANNELS +
-                blocker->map.index) *
-                   2 +
-               1;
+        uint64_t ended = atomic_load_explicit(&blocker->ended_until, memory_order_relaxed);
+        return (ended * MAX_CHANNELS + blocker->map.index) * 2 + 1;
     }
     bool has_begun = channel->is_bound || channel->gpu_phase || channel->group->spans_nodes;
     return has_begun ? stall_fingerprint(&channel->operation) * 2

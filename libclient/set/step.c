@@ -157,6 +157,8 @@ int gradbus_set_wait(gradbus_set *set, const char *name, const gradbus_call *giv
 /* A caller that blocks may have left the last update, which reads the gradients, on its stream. */
 static int skip_the_rest(gradbus_set *set, const gradbus_call *call) {
     void *stream = call->flags ? call->stream : set->stream;
+    /* While the caller waits for other users, the buckets that it has filled must go on. */
+    bool may_wait = hazards_are_possible(set->group, ~set->channels);
     int status = 0;
     for (struct bucket *bucket = set->buckets; bucket < set->buckets + set->bucket_count;
          bucket++) {
@@ -165,7 +167,7 @@ static int skip_the_rest(gradbus_set *set, const gradbus_call *call) {
             if (!step_has_marked(set, tensor))
                 status = await_other_users(set, tensor, call);
             if (status == 0 && !step_has_marked(set, tensor))
-                status = put(set, tensor->mark, true, false, stream);
+                status = put(set, tensor->mark, true, may_wait, stream);
         }
     }
     return status;

@@ -18,7 +18,7 @@ def table(*shares):
 
 @pytest.fixture
 def check(folder):
-    def run_bundle(changes, status=0, test_seconds=120):
+    def run_bundle(changes, status=0, test_seconds=220):
         script = (ROOT / "tests/bundle/run-bundle").read_text()
         programs = {
             "bin/gpu_census": "echo 'GPU 0: made up'",
@@ -26,14 +26,14 @@ def check(folder):
             "tests/test_gpu_collectives": "",
             "tests/test_gpu_kernels": "",
             "path/nvidia-smi": "echo 1.2.3",
-            "path/compute-sanitizer": 'for last; do :; done; exec "$last"',
+            "path/compute-sanitizer": 'while [ "${1#--}" != "$1" ]; do shift 2; done; exec "$@"',
         }
         for name, body in (programs | changes).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(f"#!/bin/sh\n{body}\n")
             (folder / name).chmod(0o755)
         (folder / "origin").write_text("Commit: none\n")
-        (folder / "run-bundle").write_text(script.replace("step 120", f"step {test_seconds}"))
+        (folder / "run-bundle").write_text(script.replace("launch 220", f"launch {test_seconds}"))
         path = f"{folder}/path:{os.environ['PATH']}"
         run("bash", folder / "run-bundle", folder / "out", status=status, PATH=path)
         return (folder / "out/report.txt").read_text()
@@ -47,7 +47,7 @@ def test_a_good_run_reports_the_machine_the_steps_and_the_speed(check):
     assert "met. The lowest share is 85.0%, at 64 MiB." in report
     assert "GPU 0: made up\nDriver: 1.2.3" in report
     assert "passed  the example" in report
-    assert "passed  test_gpu_collectives under compute-sanitizer" in report
+    assert "passed  the collectives under compute-sanitizer" in report
     assert "plain NCCL: there is only one GPU" in report
     assert "==== the trainers' GPU busy" in report
 

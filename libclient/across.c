@@ -5,6 +5,9 @@
 
 static void copy_round(const struct channel *channel, const struct collective *collective,
                        const struct cut *cut, enum side side, uint64_t round) {
+    /* Another channel may be reading what an in-place root would get back. */
+    if (side == RECV && !footprint_of(collective).written.length)
+        return;
     const gradbus_group *group = channel->group;
     char *staging = channel_network_staging(&channel->map, group->seat);
     struct cut_runs runs = cut_runs(cut, &collective->descriptor, side, group->rank, round);

@@ -20,7 +20,7 @@ void route_init(struct route *route, const struct placement *placement,
                 const struct descriptor *call, uint64_t bytes, bool is_wide) {
     uint32_t size = (uint32_t)dtype_size(call->dtype);
     bool widens = is_wide && shapes[call->kind].reduces && is_narrow_float(call->dtype);
-    *route = (struct route){placement, *call, bytes >> __builtin_ctz(size), size,
+    *route = (struct route){placement, *call, dtype_count(call->dtype, bytes), size,
                             widens ? sizeof(float) : size};
     uint64_t nodes = placement->nodes;
     uint64_t seats = placement_count(placement, placement->own);

@@ -436,8 +436,7 @@ bool channel_release_streams(const struct channel *channel) {
     LIST_FOR_EACH (link, &channel->queue) {
         const struct collective *collective = CONTAINER_OF(link, struct collective, link);
         /* Its copies would overwrite what a host operation, which can still succeed, is reading. */
-        bool is_held = collective->blockers && collective->blockers->channels &&
-                       !roster_has_failed(channel->map.roster);
+        bool is_held = collective_is_held(collective) && !roster_has_failed(channel->map.roster);
         if (!collective_has_stream(collective) || is_held)
             continue;
         stream_release(&collective->stream);

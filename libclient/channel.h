@@ -86,10 +86,9 @@ static inline uint64_t channel_end(const struct channel *channel) {
     return atomic_load_explicit(&channel->end_sequence, memory_order_relaxed);
 }
 
-/* Whether the oldest collective was waiting for another channel when last looked at. */
 static inline bool channel_is_held(const struct channel *channel) {
     const struct collective *oldest = channel_oldest(channel);
-    return oldest && oldest->blockers && oldest->blockers->channels;
+    return oldest && collective_is_held(oldest);
 }
 
 /* `until` is past the oldest collective. */

@@ -171,12 +171,16 @@ static int advance(gradbus_request *request, bool waits, bool *done) {
     return status;
 }
 
+static struct collective *move_to_heap(const struct collective *described) {
+    struct collective *collective = malloc(sizeof *collective);
+    return collective ? memcpy(collective, described, offsetof(struct collective, status)) : NULL;
+}
+
 static struct collective *new_request(const struct collective *described) {
     gradbus_group *group = described->channel->group;
-    struct collective *collective = malloc(sizeof *collective);
+    struct collective *collective = move_to_heap(described);
     if (!collective)
         return NULL;
-    memcpy(collective, described, offsetof(struct collective, status));
     collective->request = (gradbus_request){group->client, advance};
     group_ref(group);
     return collective;
@@ -197,10 +201,9 @@ NOINLINE static int start(struct collective *described, gradbus_request **reques
 }
 
 NOINLINE static int detach(struct collective *described) {
-    struct collective *collective = malloc(sizeof *collective);
+    struct collective *collective = move_to_heap(described);
     if (!collective)
         return fail_for_lack_of_memory(described);
-    memcpy(collective, described, offsetof(struct collective, status));
     progress_submit(collective->channel, collective);
     return 0;
 }

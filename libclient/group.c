@@ -9,7 +9,7 @@
 
 #define FOR_EACH_CHANNEL(channel, group)                       \
     for (uint32_t index_ = 0; index_ < MAX_CHANNELS; index_++) \
-        if (((channel) = atomic_load_explicit(&(group)->channels[index_], memory_order_acquire)))
+        if (((channel) = group_open_channel(group, index_)))
 
 static void tell_daemon(gradbus_client *client, enum wire_type type, uint32_t member,
                         const char *text) {
@@ -85,16 +85,14 @@ void group_unref(gradbus_group *group) {
 
 int group_channel(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
                   struct channel **channel) {
-    *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
+    *channel = group_open_channel(group, index);
     if (*channel)
         return 0;
     pthread_mutex_lock(&group->opening_lock);
-    *channel = atomic_load_explicit(&group->channels[index], memory_order_acquire);
+    *channel = group_open_channel(group, index);
     int status = *channel ? 0 : channel_new(group, index, timeout_ns, channel);
-    if (status == 0) {
+    if (status == 0)
         atomic_store_explicit(&group->channels[index], *channel, memory_order_release);
-        atomic_fetch_or_explicit(&group->open_channels, 1U << index, memory_order_release);
-    }
     pthread_mutex_unlock(&group->opening_lock);
     if (status < 0)
         return group_fail_here(group,

@@ -15,7 +15,6 @@ struct gradbus_group {
     uint64_t timeout_ns;
     struct roster roster;
     struct channel *_Atomic channels[MAX_CHANNELS];
-    _Atomic uint32_t open_channels;
     _Atomic uint32_t busy_channels;     /* with collectives whose caller has gone on */
     _Atomic uint32_t lent_channels;     /* to gradient sets, for good */
     _Atomic uint32_t claimed_channels;  /* those of them that a set has now */

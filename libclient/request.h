@@ -52,6 +52,11 @@ static inline bool collective_has_stream(const struct collective *collective) {
     return collective->descriptor.flags & DESCRIPTOR_STREAM;
 }
 
+/* Whether it was waiting for another channel when last looked at. */
+static inline bool collective_is_held(const struct collective *collective) {
+    return collective->blockers && collective->blockers->channels;
+}
+
 static inline void collective_release(struct collective *collective) {
     if (collective->blockers)
         free(collective->blockers);

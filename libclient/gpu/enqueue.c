@@ -8,11 +8,14 @@ static int announce(const struct passage *passage, uint64_t round) {
                   CU_STREAM_WRITE_VALUE_DEFAULT);
 }
 
-static int await(const struct passage *passage, uint64_t round) {
+static int await_tick(const struct passage *passage, uint32_t tick) {
     return DRIVER(cuStreamWaitValue32, passage->stream,
-                  berth_word(passage->berth, passage->note.slot, DONE_WORD),
-                  signal_tick(&passage->note, passage->call.flags, round),
+                  berth_word(passage->berth, passage->note.slot, DONE_WORD), tick,
                   CU_STREAM_WAIT_VALUE_GEQ);
+}
+
+static int await(const struct passage *passage, uint64_t round) {
+    return await_tick(passage, signal_tick(&passage->note, passage->call.flags, round));
 }
 
 static int copy_round(const struct passage *passage, enum side side, uint64_t round) {
@@ -35,9 +38,7 @@ static int enqueue_staged(const struct passage *passage) {
     /* The operation before may have come through another stream. */
     int status = DRIVER(cuStreamWaitEvent, passage->stream, passage->berth->staging_drained, 0);
     if (status == 0 && passage->is_held)
-        status = DRIVER(cuStreamWaitValue32, passage->stream,
-                        berth_word(passage->berth, passage->note.slot, DONE_WORD),
-                        passage->note.base, CU_STREAM_WAIT_VALUE_GEQ);
+        status = await_tick(passage, passage->note.base);
     for (uint64_t round = 0; round < rounds + STAGING_SLOTS && status == 0; round++) {
         if (round >= STAGING_SLOTS)
             status = await(passage, round - STAGING_SLOTS);

@@ -132,11 +132,12 @@ static int compare(const gradbus_set *set, const gradbus_call *call, int *verdic
     return status;
 }
 
-/* Those that the caller has never used, and that no other set has now. */
-static uint32_t free_channels(const gradbus_group *group) {
-    uint32_t used = atomic_load_explicit(&group->open_channels, memory_order_relaxed) &
-                    ~atomic_load_explicit(&group->lent_channels, memory_order_relaxed);
-    return ~(used | atomic_load_explicit(&group->claimed_channels, memory_order_relaxed));
+/* Whether the caller has never used it, and no other set has it now. */
+static bool is_free(const gradbus_group *group, uint32_t index) {
+    bool is_lent = atomic_load_explicit(&group->lent_channels, memory_order_relaxed) >> index & 1;
+    bool is_claimed =
+        atomic_load_explicit(&group->claimed_channels, memory_order_relaxed) >> index & 1;
+    return !is_claimed && (is_lent || !group_open_channel(group, index));
 }
 
 static int vote(const gradbus_set *set, int verdict, const gradbus_call *call,
@@ -146,7 +147,7 @@ static int vote(const gradbus_set *set, int verdict, const gradbus_call *call,
     text_copy(complaint.text, verdict < 0 ? error_text() : "", sizeof complaint.text);
     ballot->failed_rank = verdict < 0 ? group->rank : UINT32_MAX;
     for (uint32_t index = 0; index < MAX_CHANNELS; index++)
-        ballot->is_free[index] = free_channels(group) >> index & 1;
+        ballot->is_free[index] = is_free(group, index);
     int status = gradbus_allreduce(group, ballot, ballot, sizeof *ballot / sizeof(uint32_t),
                                    GRADBUS_U32, GRADBUS_MIN, call);
     if (status < 0 || ballot->failed_rank == UINT32_MAX)

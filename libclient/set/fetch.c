@@ -67,6 +67,11 @@ static int meet(const struct order *order, int status, uint64_t hash) {
     return collective_call(group, &(struct arguments){KIND_BARRIER, .tag = hash & ~TAG_GPU}, &call);
 }
 
+static char *own_copy(const struct order *order, const gradbus_fetch *fetch,
+                      const struct tensor *tensor) {
+    return (char *)fetch->copy + (order->joins ? order->set->group->rank * tensor->bytes : 0);
+}
+
 static int copy_own(const struct order *order, const gradbus_fetch *fetch) {
     gradbus_set *set = order->set;
     uint64_t timeout_ns = group_timeout_ns(set->group, &order->call);
@@ -83,7 +88,7 @@ static int copy_own(const struct order *order, const gradbus_fetch *fetch) {
     if (status < 0 || !tensor->bytes)
         return status;
     const char *from = tensor->parts[part];
-    char *to = (char *)fetch->copy + (order->joins ? set->group->rank * tensor->bytes : 0);
+    char *to = own_copy(order, fetch, tensor);
     status =
         hazards_await(set->group, UINT32_MAX,
                       &(struct footprint){.read = {(uintptr_t)from, tensor->bytes}}, timeout_ns);
@@ -108,7 +113,7 @@ static int spread(const struct order *order, const gradbus_fetch *fetch) {
     pthread_mutex_unlock(&set->lock);
     if (status < 0 || !tensor->bytes)
         return status;
-    char *own = (char *)fetch->copy + (order->joins ? set->group->rank * tensor->bytes : 0);
+    char *own = own_copy(order, fetch, tensor);
     if (part == GRADIENT && set->options.strategy == GRADBUS_STRATEGY_REDUCE)
         status = gradbus_broadcast(set->group, own, own, tensor->bytes, GRADBUS_U8,
                                    (int)tensor->owner, &call);

@@ -260,6 +260,15 @@ int vector_round_trip(const struct seat *seat, gradbus_group *group, const struc
     return status;
 }
 
+void vector_sum_and_leave(const struct seat *seat, const struct vector *vector, int groups) {
+    for (int count = 0; count < groups; count++) {
+        gradbus_group *group;
+        OK(gradbus_split(seat->self->group, 0, 0, &group, NULL));
+        OK(vector_round_trip(seat, group, vector));
+        gradbus_leave(group);
+    }
+}
+
 /* The word holds how often the gate has been opened. */
 struct gate gate_new(void) {
     struct gate gate = {pinned_new(sizeof *gate.word)};

@@ -75,6 +75,8 @@ void vector_download(const struct vector *vector, CUstream stream);
 void vector_check(const struct vector *vector, CUstream stream, int ranks);
 /* All four on the seat's stream. It checks only if the call and the channel report success. */
 int vector_round_trip(const struct seat *seat, gradbus_group *group, const struct vector *vector);
+/* That in each of so many new groups, which the rank leaves as soon as it has its result. */
+void vector_sum_and_leave(const struct seat *seat, const struct vector *vector, int groups);
 
 /* Holds a stream up. The driver's set-up calls may wait for it, so make those first. */
 struct gate {

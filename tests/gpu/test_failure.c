@@ -137,12 +137,7 @@ TEST(a_mismatch_releases_the_stream_and_reaches_the_caller) {
 static void leave_at_once(struct rank *self) {
     struct seat seat = seat_take(self);
     struct vector vector = vector_new(&seat, SEVERAL_ROUNDS_FLOATS, self->index % 2);
-    for (int count = 0; count < 15; count++) {
-        gradbus_group *group;
-        OK(gradbus_split(self->group, 0, 0, &group, NULL));
-        OK(vector_round_trip(&seat, group, &vector));
-        gradbus_leave(group);
-    }
+    vector_sum_and_leave(&seat, &vector, 15);
 }
 
 TEST(a_rank_may_leave_as_soon_as_its_own_result_is_there) {

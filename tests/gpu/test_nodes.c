@@ -217,12 +217,7 @@ static void leave_at_once(struct rank *self) {
     struct seat seat = seat_take(self);
     struct vector vector = vector_new(&seat, SEVERAL_ROUNDS_FLOATS, self->index % 2);
     /* Real NCCL takes seconds for each group. */
-    for (int count = 0; count < (rig_is_simulated() ? 8 : 2); count++) {
-        gradbus_group *group;
-        OK(gradbus_split(self->group, 0, 0, &group, NULL));
-        OK(vector_round_trip(&seat, group, &vector));
-        gradbus_leave(group);
-    }
+    vector_sum_and_leave(&seat, &vector, rig_is_simulated() ? 8 : 2);
 }
 
 TEST(a_rank_may_leave_as_soon_as_its_own_result_is_there) {

@@ -33,5 +33,10 @@ static inline void file_close(FILE **file) {
         fclose(*file);
 }
 
+static inline void memory_free(void *pointer) {
+    free(*(void **)pointer);
+}
+
+#define CLEANUP_FREE __attribute__((cleanup(memory_free)))
 #define CLEANUP_CLOSE __attribute__((cleanup(fd_close)))
 #define CLEANUP_FCLOSE __attribute__((cleanup(file_close)))

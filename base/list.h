@@ -43,6 +43,18 @@ static inline struct list *list_pop(struct list *head) {
     return link;
 }
 
+/* Takes `link` out of its list, and inserts it before `place`. */
+static inline void list_move(struct list *place, struct list *link) {
+    list_remove(link);
+    list_append(place, link);
+}
+
+/* The same for all the links of another list, in their order. */
+static inline void list_move_all(struct list *place, struct list *head) {
+    for (struct list *link; (link = list_pop(head));)
+        list_append(place, link);
+}
+
 /* The body may remove the current link, but no other. */
 // NOLINTBEGIN(bugprone-macro-parentheses): `link` is being declared
 #define LIST_FOR_EACH(link, head)                                                         \

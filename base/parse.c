@@ -64,10 +64,19 @@ int parse_integer(const char *what, const char *text, int64_t least, int64_t mos
 }
 
 int parse_size(const char *what, const char *text, uint64_t *bytes) {
+#define SPELLINGS(letter, factor)                                   \
+    {letter, factor}, {letter "B", factor}, {letter "i", factor}, { \
+        letter "iB", factor                                         \
+    }
     static const struct unit units[] = {
-        {"", 1},      {"B", 1},          {"K", KIB},         {"KB", KIB},         {"KiB", KIB},
-        {"M", MIB},   {"MB", MIB},       {"MiB", MIB},       {"G", GIB},          {"GB", GIB},
-        {"GiB", GIB}, {"T", 1024 * GIB}, {"TB", 1024 * GIB}, {"TiB", 1024 * GIB}, {NULL, 0},
+        {"", 1},
+        {"B", 1},
+        {"bytes", 1},
+        SPELLINGS("K", KIB),
+        SPELLINGS("M", MIB),
+        SPELLINGS("G", GIB),
+        SPELLINGS("T", 1024 * GIB),
+        {NULL, 0},
     };
     if (!read_quantity(text, units, bytes))
         return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be a size such as 4096, 64K or 1.5G",
@@ -75,10 +84,31 @@ int parse_size(const char *what, const char *text, uint64_t *bytes) {
     return 0;
 }
 
+int parse_share(const char *what, const char *text, uint64_t whole, uint64_t *bytes) {
+    if (!strchr(text, '%') && parse_size(what, text, bytes) == 0)
+        return 0;
+    if (!read_quantity(text, (const struct unit[]){{"%", whole}, {NULL, 0}}, bytes) ||
+        (*bytes /= 100) > whole)
+        return ERROR(GRADBUS_EINVAL,
+                     "%s is \"%s\"; it must be a size such as 64M or 1.5G, or a share up to 100%%",
+                     what, text);
+    return 0;
+}
+
 int parse_duration(const char *what, const char *text, uint64_t *ns) {
     static const struct unit units[] = {
-        {"", NS_PER_S},         {"s", NS_PER_S},        {"ms", NS_PER_MS},
-        {"min", 60 * NS_PER_S}, {"h", 3600 * NS_PER_S}, {NULL, 0},
+        {"", NS_PER_S},
+        {"s", NS_PER_S},
+        {"ms", NS_PER_MS},
+        {"sec", NS_PER_S},
+        {"second", NS_PER_S},
+        {"seconds", NS_PER_S},
+        {"m", 60 * NS_PER_S},
+        {"min", 60 * NS_PER_S},
+        {"minute", 60 * NS_PER_S},
+        {"minutes", 60 * NS_PER_S},
+        {"h", 3600 * NS_PER_S},
+        {NULL, 0},
     };
     if (!read_quantity(text, units, ns))
         return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be a time such as 30, 0.5 or 500ms",

@@ -6,6 +6,8 @@
 int parse_integer(const char *what, const char *text, int64_t least, int64_t most, int64_t *value);
 /* "4096", "8K", "1.5G", "4 GiB", "128mb". Every unit is a power of 1024. */
 int parse_size(const char *what, const char *text, uint64_t *bytes);
+/* The same, or "50%" of `whole`. */
+int parse_share(const char *what, const char *text, uint64_t whole, uint64_t *bytes);
 /* "30", "0.5", "500ms", "10s", "5min", "1h". A bare number is seconds. */
 int parse_duration(const char *what, const char *text, uint64_t *ns);
 /* 0, 1, false, true, no, yes, off or on. */

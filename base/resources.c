@@ -107,6 +107,12 @@ struct memory_room resources_cgroup_memory(void) {
     return room;
 }
 
+uint64_t resources_memory_limit(void) {
+    uint64_t machine = resources_machine_memory().limit_bytes;
+    uint64_t cgroup = resources_cgroup_memory().limit_bytes;
+    return MIN(machine, cgroup);
+}
+
 static void lower_cpus(const char *directory, void *context) {
     uint32_t *cpus = context;
     uint64_t quota;

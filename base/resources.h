@@ -12,6 +12,8 @@ struct memory_room {
 struct memory_room resources_machine_memory(void);
 /* Both fields are UINT64_MAX where no cgroup sets a limit. */
 struct memory_room resources_cgroup_memory(void);
+/* The lower of the two limits. */
+uint64_t resources_memory_limit(void);
 /* The CPU quota in whole CPUs, rounded up, or UINT32_MAX where there is none. */
 uint32_t resources_cpu_quota(void);
 /* The CPUs that this process can keep busy, given its affinity and its quota. */

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -18,6 +19,48 @@ void text_append(struct text *text, const char *format, ...) {
 void text_copy(char *to, const char *from, size_t capacity) {
     size_t length = strnlen(from, capacity - 1);
     memcpy(to, from, length);
+    to[length] = '\0';
+}
+
+static bool is_printable(uint32_t code) {
+    /* Controls, marks that turn the direction of text, line breaks, surrogates and no characters.
+     */
+    static const uint32_t unprintable[][2] = {
+        {0, 0x1f},        {0x7f, 0x9f},           {0x61c, 0x61c},   {0x200e, 0x200f},
+        {0x2028, 0x202e}, {0x2066, 0x2069},       {0xd800, 0xdfff}, {0xfeff, 0xfeff},
+        {0xfffe, 0xffff}, {0x110000, UINT32_MAX},
+    };
+    for (size_t index = 0; index < ARRAY_LENGTH(unprintable); index++)
+        if (code >= unprintable[index][0] && code <= unprintable[index][1])
+            return false;
+    return true;
+}
+
+/* 0 unless the text starts with a printable character in its shortest form. */
+static size_t printable_bytes(const unsigned char *text) {
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    if (*text < 0x80)
+        return is_printable(*text);
+    if (*text < 0xc0 || *text >= 0xf8)
+        return 0;
+    size_t length = 2U + (*text >= 0xe0) + (*text >= 0xf0);
+    uint32_t code = *text & (0x7fU >> length);
+    for (size_t index = 1; index < length; index++) {
+        if ((text[index] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (text[index] & 0x3fU);
+    }
+    return code >= least[length] && is_printable(code) ? length : 0;
+}
+
+void text_defuse(char *to, const char *from, size_t capacity) {
+    size_t length = 0;
+    while (*from && length + sizeof "\\xff" <= capacity) {
+        size_t bytes = printable_bytes((const unsigned char *)from);
+        memcpy(to + length, from, bytes);
+        length += bytes ? bytes : (size_t)sprintf(to + length, "\\x%02x", (unsigned char)*from);
+        from += MAX(bytes, 1);
+    }
     to[length] = '\0';
 }
 

@@ -13,6 +13,10 @@ void text_append(struct text *text, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Copies up to `capacity - 1` bytes of a string that need not be terminated, and terminates it. */
 void text_copy(char *to, const char *from, size_t capacity);
 
+/* Copies printable UTF-8, and spells every other byte as \xNN, so that the text cannot steer a
+ * terminal or break a line. Doing it twice changes nothing more. */
+void text_defuse(char *to, const char *from, size_t capacity);
+
 /* "4096 bytes", "1.5 GiB". The result lives to the end of the full expression. */
 struct size_text {
     char chars[32];

@@ -1,11 +1,17 @@
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)
 
 add_executable(gradbus_cli keygen.c local_nodes.c main.c outlet.c preload.c relay.c run.c site.c
                supervisor.c watchdog.c bench/command.c bench/measure.c bench/pattern.c
                bench/report.c bench/traffic.c bench/trial.c)
-target_link_libraries(gradbus_cli PRIVATE gradbus cluster_key collective PkgConfig::JANSSON)
+target_sources(gradbus_cli PRIVATE doctor/command.c doctor/host.c doctor/network.c)
+foreach(name census fields query status trace words top/banner top/command top/screen top/sheet
+             top/table top/trends)
+  target_sources(gradbus_cli PRIVATE monitor/${name}.c)
+endforeach()
+target_link_libraries(gradbus_cli PRIVATE gradbus cluster_basics collective PkgConfig::JANSSON
+                      PkgConfig::NCURSES)
 if(GRADBUS_HAS_CUDA)
-  target_sources(gradbus_cli PRIVATE bench/gpu/load.c bench/gpu/rig.c)
+  target_sources(gradbus_cli PRIVATE bench/gpu/load.c bench/gpu/rig.c doctor/gpu.c)
   target_link_libraries(gradbus_cli PRIVATE cuda_kernels)
   if(NCCL_INCLUDE_DIR)
     target_sources(gradbus_cli PRIVATE bench/gpu/plain_nccl.c)
@@ -14,7 +20,7 @@ if(GRADBUS_HAS_CUDA)
     target_sources(gradbus_cli PRIVATE bench/gpu/plain_nccl_off.c)
   endif()
 else()
-  target_sources(gradbus_cli PRIVATE bench/gpu/off.c)
+  target_sources(gradbus_cli PRIVATE bench/gpu/off.c doctor/gpu_off.c)
 endif()
 set_target_properties(gradbus_cli PROPERTIES OUTPUT_NAME gradbus
                       INSTALL_RPATH "$ORIGIN/${GRADBUS_LIB_FROM_BIN}")

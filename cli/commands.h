@@ -5,7 +5,12 @@ enum { EXIT_USAGE = 2 };
 
 int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);
+int command_status(int argc, char **argv);
+int command_top(int argc, char **argv);
+int command_trace(int argc, char **argv);
+int command_doctor(int argc, char **argv);
 int command_keygen(int argc, char **argv);
 
+int command_help(const char *usage);
 /* Prints this thread's last error as wrong usage of that command. */
 int command_refuse(const char *command);

@@ -34,10 +34,8 @@ static int write_key(const char *path) {
 
 int command_keygen(int argc, char **argv) {
     int flag = getopt_long(argc, argv, ":h", flags, NULL);
-    if (flag == 'h') {
-        fputs(usage, stdout);
-        return EXIT_SUCCESS;
-    }
+    if (flag == 'h')
+        return command_help(usage);
     if (flag >= 0 || optind != argc - 1) {
         if (flag >= 0)
             parse_refuse_flag(flag, argv);

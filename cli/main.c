@@ -14,8 +14,17 @@ static const struct {
 } commands[] = {
     {"run", "start the ranks of a job", command_run},
     {"bench", "measure a collective", command_bench},
+    {"status", "show jobs, what they wait for, and how they ended", command_status},
+    {"top", "watch jobs, groups and ranks", command_top},
+    {"trace", "write the last operations for Perfetto", command_trace},
+    {"doctor", "check this node's set-up", command_doctor},
     {"keygen", "make a key for a cluster", command_keygen},
 };
+
+int command_help(const char *usage) {
+    fputs(usage, stdout);
+    return EXIT_SUCCESS;
+}
 
 int command_refuse(const char *command) {
     fprintf(stderr, "gradbus %s: %s\nTry 'gradbus %s --help'.\n", command, error_text(), command);

@@ -12,3 +12,19 @@ install(FILES ${PROJECT_BINARY_DIR}/gradbusConfigVersion.cmake DESTINATION ${pac
 file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(cmake/gradbus.pc.in gradbus.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/gradbus.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(SKBUILD)
+  return()
+endif()
+# systemd looks under lib, whatever the folder for libraries is.
+install(FILES systemd/gradbus.service systemd/gradbus.socket DESTINATION lib/systemd/system)
+install(DIRECTORY systemd/user DESTINATION lib/systemd)
+install(FILES systemd/gradbus.sysusers DESTINATION lib/sysusers.d RENAME gradbus.conf)
+install(FILES systemd/alerts.yml systemd/gradbus.conf DESTINATION ${CMAKE_INSTALL_DATADIR}/gradbus)
+install(FILES man/gradbus.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+install(FILES man/gradbus.conf.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)
+install(FILES man/gradbusd.8 DESTINATION ${CMAKE_INSTALL_MANDIR}/man8)
+foreach(command gradbus gradbusd)
+  install(FILES cli/completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
+          RENAME ${command})
+endforeach()

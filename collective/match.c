@@ -42,10 +42,6 @@ static uint64_t field_value(const struct descriptor *descriptor, enum field fiel
     }
 }
 
-static const char *kind_name(uint64_t kind) {
-    return kind < KIND_COUNT ? shapes[kind].name : "an unknown collective";
-}
-
 static void describe_value(enum field field, uint64_t value, struct text *text) {
     switch (field) {
     case FIELD_REFUSAL:

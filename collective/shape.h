@@ -42,6 +42,10 @@ struct shape {
 
 extern const struct shape shapes[KIND_COUNT];
 
+static inline const char *kind_name(uint64_t kind) {
+    return kind < KIND_COUNT ? shapes[kind].name : "an unknown collective";
+}
+
 /* Why a call is invalid. Other ranks learn it from the descriptor. */
 enum refusal {
     REFUSAL_NONE,

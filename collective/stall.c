@@ -34,7 +34,7 @@ uint64_t stall_fingerprint(const struct operation *operation) {
 }
 
 /* Later rounds wait for the first unfinished one, so only that one shows who is at fault. */
-static void blame_workers(const struct operation *operation, struct rank_set *blamed) {
+void stall_blame_workers(const struct operation *operation, struct rank_set *blamed) {
     uint64_t round = operation->plan.rounds;
     for (uint32_t lane = 0; lane < operation->plan.lanes; lane++)
         round = MIN(round, lane_rounds_done(read_lane(operation, lane), operation->sequence));
@@ -75,7 +75,7 @@ void stall_explain(const struct operation *operation, bool bound, struct rank_se
     *blamed = (struct rank_set){0};
     const char *deed = "finish a part of it";
     if (bound)
-        blame_workers(operation, blamed);
+        stall_blame_workers(operation, blamed);
     else if (blame_unretired(operation, blamed))
         deed = "finish earlier operations";
     else if (find_absent(operation, false, blamed))
@@ -92,9 +92,8 @@ void stall_explain(const struct operation *operation, bool bound, struct rank_se
     text_append(text, " to %s", deed);
 }
 
-void stall_explain_gpu(const struct operation *operation, struct signal_page *signals,
-                       struct rank_set *blamed, struct text *text) {
-    *blamed = (struct rank_set){0};
+void stall_blame_streams(const struct operation *operation, struct signal_page *signals,
+                         struct rank_set *blamed) {
     uint64_t round = lane_rounds_done(read_lane(operation, 0), operation->sequence);
     for (uint32_t rank = 0; signals && rank < operation->ranks; rank++) {
         unsigned flags = operation->descriptors[rank].flags;
@@ -103,6 +102,12 @@ void stall_explain_gpu(const struct operation *operation, struct signal_page *si
                               flags, round))
             rank_set_add(blamed, rank);
     }
+}
+
+void stall_explain_gpu(const struct operation *operation, struct signal_page *signals,
+                       struct rank_set *blamed, struct text *text) {
+    *blamed = (struct rank_set){0};
+    stall_blame_streams(operation, signals, blamed);
     if (!rank_set_count(blamed)) {
         text_append(text, "%sthe job's GPU worker to run it", signals ? "" : "a CUDA stream or ");
         return;

@@ -9,6 +9,11 @@ uint64_t stall_fingerprint(const struct operation *operation);
 /* The same for the other channels that ranks hold it back for. */
 uint64_t stall_held_fingerprint(const struct operation *operation);
 
+/* For an operation that all ranks have called: these add the ranks that hold it up, if any do. */
+void stall_blame_workers(const struct operation *operation, struct rank_set *blamed);
+void stall_blame_streams(const struct operation *operation, struct signal_page *signals,
+                         struct rank_set *blamed);
+
 /* Such ranks are not at fault. */
 void stall_explain_held(const struct roster *roster, const struct rank_set *held,
                         struct text *text);

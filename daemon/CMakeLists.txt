@@ -1,6 +1,10 @@
 pkg_check_modules(LIBURING REQUIRED IMPORTED_TARGET liburing>=2.2)
 pkg_check_modules(NUMA REQUIRED IMPORTED_TARGET numa)
 pkg_check_modules(UCX REQUIRED ucx>=1.13)
+pkg_check_modules(INIH REQUIRED IMPORTED_TARGET inih)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson>=2.13)
+pkg_check_modules(MICROHTTPD REQUIRED libmicrohttpd>=0.9.71)
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET GLOBAL libsodium)
 
 # UCX is opened at run time, so only its headers are needed here.
@@ -8,9 +12,9 @@ gradbus_part(fabric fabric/devices.c fabric/fabric.c fabric/ucx.c)
 target_include_directories(fabric SYSTEM PRIVATE ${UCX_INCLUDE_DIRS})
 target_link_libraries(fabric PUBLIC base ${CMAKE_DL_LIBS})
 
-# Apart from the daemon, since the command makes keys too.
-gradbus_part(cluster_key cluster/key.c)
-target_link_libraries(cluster_key PUBLIC base PkgConfig::SODIUM)
+# Apart from the daemon, since the command makes keys and checks addresses too.
+gradbus_part(cluster_basics cluster/address.c cluster/key.c)
+target_link_libraries(cluster_basics PUBLIC base PkgConfig::SODIUM)
 
 # The state machines of accumulators, which the simulator drives too.
 gradbus_part(rounds accumulator/receipt.c)
@@ -23,18 +27,25 @@ endforeach()
 target_link_libraries(rounds PUBLIC collective)
 
 gradbus_part(daemon buffer.c channel.c client.c engine.c errand.c group.c heap.c holding.c holdups.c
-             job.c join.c listener.c loop.c loop_epoll.c loop_uring.c muster.c options.c pager.c
-             pair.c quota.c rendezvous.c requests.c server.c successor.c)
+             job.c join.c listener.c loop.c loop_epoll.c loop_uring.c manager.c muster.c options.c
+             pager.c pair.c reload.c rendezvous.c requests.c room.c server.c successor.c user.c)
+target_sources(daemon PRIVATE config/file.c config/ini.c config/keys.c config/quotas.c
+               config/spelling.c)
+foreach(name biography diagnosis exporter metrics obituary portrait record recorder stall survey
+             testimony timebase viewer)
+  target_sources(daemon PRIVATE monitor/${name}.c)
+endforeach()
+target_include_directories(daemon SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIRS})
 target_sources(daemon PRIVATE gpu/attachment.c gpu/foreman.c gpu/pool.c)
-target_sources(daemon PRIVATE cluster/address.c cluster/cluster.c cluster/complaints.c
+target_sources(daemon PRIVATE cluster/cluster.c cluster/complaints.c
                cluster/coordinator.c cluster/door.c cluster/link.c cluster/membership.c
                cluster/peers.c cluster/resolver.c cluster/seal.c cluster/settings.c cluster/spool.c)
 target_sources(daemon PRIVATE span/bridge.c span/crossing.c span/flights.c span/inquiry.c
                span/mail.c span/registrar.c span/relay.c span/span.c)
 target_sources(daemon PRIVATE accumulator/bureau.c accumulator/depot.c accumulator/ferry.c
                accumulator/labour.c accumulator/lodge.c accumulator/pleas.c accumulator/trip.c)
-target_link_libraries(daemon PUBLIC cluster_key collective fabric rounds PkgConfig::LIBURING
-                      PkgConfig::NUMA)
+target_link_libraries(daemon PUBLIC cluster_basics collective fabric rounds PkgConfig::INIH
+                      PkgConfig::JANSSON PkgConfig::LIBURING PkgConfig::NUMA PkgConfig::SYSTEMD)
 
 add_executable(gradbusd main.c gpu/worker/report.c)
 target_link_libraries(gradbusd PRIVATE daemon)

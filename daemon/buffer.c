@@ -95,7 +95,7 @@ int buffer_allocate(struct client *client, const struct wire_request *request) {
         .wishes = {request->alloc.numa_node, request->alloc.flags & GRADBUS_ALLOC_NUMA_NODE,
                    !(request->alloc.flags & GRADBUS_ALLOC_SMALL_PAGES)},
     };
-    status = quota_charge(&job->server->quota, buffer->range.length, &buffer->charge);
+    status = charge_add(&buffer->charge, &job->payer, RESOURCE_MEMORY, buffer->range.length);
     if (status == 0)
         status = heap_insert(&job->heap, &buffer->range,
                              request->alloc.backing ? request->alloc.backing : job->backing);

@@ -53,8 +53,10 @@ int channel_open(struct group *group, uint32_t index) {
     size_t bytes = (group->span ? channel_network_bytes : channel_bytes)(group->roster.size);
     int status = channel->doorbell.fd < 0
                      ? ERROR_SYSTEM(errno, "the daemon cannot create a doorbell")
-                     : paid_segment_init(&channel->memory, &server->quota, "gradbus-channel", bytes,
-                                         group->job->backing);
+                     : paid_segment_init(&channel->memory, &group->job->payer, "gradbus-channel",
+                                         bytes, group->job->backing);
+    if (status == 0)
+        status = charge_add(&channel->memory.charge, &group->job->payer, RESOURCE_DESCRIPTORS, 1);
     if (status == 0) {
         channel->map =
             (struct channel_map){(void *)channel->memory.segment.base, &group->roster, index, -1};
@@ -134,8 +136,10 @@ enum step channel_step(struct post *post) {
     if (post->is_bound) {
         if (operation_work(operation))
             return STEP_MOVED;
-        if (operation_has_done(operation, operation->plan.rounds))
+        if (operation_has_done(operation, operation->plan.rounds)) {
+            timing_note(&channel_timing(post->channel, operation->sequence)->ended_ticks);
             return move_to(post, operation->sequence + 1);
+        }
     }
     uint64_t retired = ring_retired(operation->map, 0);
     if (sequence_before(operation->sequence, retired))

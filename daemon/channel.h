@@ -1,6 +1,7 @@
 /* The daemon's side of a channel: its memory, its doorbell, and each engine's place in it. */
 #pragma once
 
+#include "base/clock.h"
 #include "collective/operation.h"
 #include "daemon/group.h"
 
@@ -16,6 +17,14 @@ struct post {
     uint64_t idle_since_ns;
 };
 
+/* The daemon's additions to an entry of the flight recorder. A time that is earlier than the
+ * operation's last arrival is left from the entry's previous use. */
+struct timing {
+    _Atomic uint64_t agreed_ticks; /* every node had called it */
+    _Atomic uint64_t ended_ticks;
+    _Atomic uint64_t work_ticks; /* that the bridge spent on arithmetic and copies */
+};
+
 struct channel {
     struct group *group;
     struct paid_segment memory;
@@ -26,6 +35,8 @@ struct channel {
     struct paid_segment signals;
     struct signal_page *_Atomic signal_page; /* the same, for the bridge */
     struct crossing *crossing;               /* in place of the engines, if the group spans nodes */
+
+    struct timing timings[RING_ENTRIES];
 
     atomic_flag is_corrupt;
     struct loop_call corruption;
@@ -39,6 +50,14 @@ struct channel {
 /* Creates group->channels[index] if it is not there yet. */
 int channel_open(struct group *group, uint32_t index);
 void channel_free(struct channel *channel);
+
+static inline struct timing *channel_timing(struct channel *channel, uint64_t sequence) {
+    return &channel->timings[sequence % RING_ENTRIES];
+}
+
+static inline void timing_note(_Atomic uint64_t *ticks) {
+    atomic_store_explicit(ticks, clock_ticks(), memory_order_relaxed);
+}
 
 enum step {
     STEP_NOT_NEEDED,

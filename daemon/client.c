@@ -13,6 +13,7 @@
 #include "daemon/group.h"
 #include "daemon/holding.h"
 #include "daemon/join.h"
+#include "daemon/monitor/viewer.h"
 #include "daemon/requests.h"
 #include "daemon/server.h"
 
@@ -21,6 +22,8 @@
 #endif
 
 #define GREETING_NS (60 * NS_PER_S)
+/* A process may be in many groups, and one survey should read its state once. */
+#define LOOK_LIFE_NS (5 * NS_PER_MS)
 /* A dead client's last messages fit in its socket's buffer, and so in one long turn. */
 enum { MESSAGES_PER_TURN = 16, LAST_MESSAGES = 4096 };
 
@@ -39,6 +42,19 @@ void client_refuse(int fd, int status) {
     welcome(fd, status, WIRE_VERSION);
 }
 
+void client_welcome(const struct client *client, int status) {
+    welcome(client->socket.fd, status, client->version);
+}
+
+const struct process *client_look(struct client *client) {
+    uint64_t now_ns = clock_now_ns();
+    if (now_ns >= client->looked_ns + LOOK_LIFE_NS) {
+        process_look(&client->process);
+        client->looked_ns = now_ns;
+    }
+    return &client->process;
+}
+
 void client_drop(struct client *client, const char *fate) {
     struct server *server = client->server;
     if (client->job) {
@@ -50,8 +66,10 @@ void client_drop(struct client *client, const char *fate) {
         holding_free_all(client);
         job_exit(client->job);
     }
+    charge_release(&client->charge);
+    payer_deinit(&client->payer);
     loop_timer_stop(&client->greeting);
-    loop_close(server->loop, &client->process);
+    loop_close(server->loop, &client->death);
     loop_close(server->loop, &client->socket);
     list_remove(&client->link);
     free(client);
@@ -81,25 +99,49 @@ int client_reply(struct client *client, struct wire_reply *reply, const struct w
     return client_reply_on(client->socket.fd, reply, fds);
 }
 
-static int greet(struct client *client, struct wire_hello *hello, size_t bytes) {
+/* An abstract socket has no mode that the kernel could enforce. */
+static int check_user(const struct server *server, uid_t uid) {
+    const struct options *options = server->options;
+    if (uid == geteuid() || (!options->launcher &&
+                             (server->listener.address[0] != '@' || (options->socket_mode & 0002))))
+        return 0;
+    return ERROR(GRADBUS_EDENIED, "this daemon serves only user %u, not user %u", geteuid(), uid);
+}
+
+static int agree_on_version(struct client *client, const struct wire_hello *hello) {
+    uint32_t version = MIN(hello->newest_version, (uint32_t)WIRE_VERSION);
+    if (version < MAX(hello->oldest_version, (uint32_t)WIRE_VERSION_OLDEST))
+        return ERROR(GRADBUS_EUNSUPPORTED, "it speaks protocol %u to %u, and gradbusd %s %d to %d",
+                     hello->oldest_version, hello->newest_version, VERSION_TEXT,
+                     WIRE_VERSION_OLDEST, WIRE_VERSION);
+    client->version = version;
+    return 0;
+}
+
+static int enter_job(struct client *client, const struct wire_hello *hello, size_t bytes) {
+    if (bytes < sizeof *hello || !memchr(hello->job, 0, sizeof hello->job))
+        return ERROR(GRADBUS_EPROTOCOL, "its greeting names no job");
+    int status = check_user(client->server, client->uid);
+    if (status == 0)
+        status = charge_add(&client->charge, &client->payer, RESOURCE_CONNECTIONS, 1);
+    process_look(&client->process);
+    return status < 0 ? status : job_enter(client->server, client->uid, hello->job, &client->job);
+}
+
+/* A monitor's socket goes to a viewer. */
+static int greet(struct client *client, const struct wire_query *query, size_t bytes) {
+    const struct wire_hello *hello = &query->hello;
     if (bytes < offsetof(struct wire_hello, job) || hello->magic != WIRE_MAGIC)
         return ERROR(GRADBUS_EPROTOCOL, "its first message is no greeting");
-    uint32_t version = MIN(hello->newest_version, (uint32_t)WIRE_VERSION);
-    int status;
-    if (version < MAX(hello->oldest_version, (uint32_t)WIRE_VERSION_OLDEST)) {
-        version = 0;
-        status =
-            ERROR(GRADBUS_EUNSUPPORTED, "it speaks protocol %u to %u, and gradbusd %s %d to %d",
-                  hello->oldest_version, hello->newest_version, VERSION_TEXT, WIRE_VERSION_OLDEST,
-                  WIRE_VERSION);
-    } else if (bytes < sizeof *hello || !memchr(hello->job, 0, sizeof hello->job)) {
-        status = ERROR(GRADBUS_EPROTOCOL, "its greeting names no job");
-    } else {
-        status = job_enter(client->server, client->uid, hello->job, &client->job);
-    }
-    client->version = version;
-    welcome(client->socket.fd, status, version);
     loop_timer_stop(&client->greeting);
+    int status = agree_on_version(client, hello);
+    if (status == 0)
+        status = bytes == sizeof *query && client->version >= WIRE_VERSION_MONITOR
+                     ? viewer_start(client, query->wants)
+                     : enter_job(client, hello, bytes);
+    if (client->socket.fd >= 0)
+        client_welcome(client, status);
+    server_clients_changed(client->server);
     return status;
 }
 
@@ -107,7 +149,7 @@ static int greet(struct client *client, struct wire_hello *hello, size_t bytes) 
 static bool receive(struct client *client, int most) {
     for (int count = 0; count < most; count++) {
         union {
-            struct wire_hello hello;
+            struct wire_query query;
             struct wire_request request;
         } message;
         ssize_t bytes = wire_receive(client->socket.fd, &message, sizeof message, NULL);
@@ -118,9 +160,13 @@ static bool receive(struct client *client, int most) {
             return false;
         }
         int status = client->job ? requests_handle(client, &message.request, (size_t)bytes)
-                                 : greet(client, &message.hello, (size_t)bytes);
+                                 : greet(client, &message.query, (size_t)bytes);
         if (status < 0) {
             client_drop_for_error(client);
+            return false;
+        }
+        if (client->socket.fd < 0) {
+            client_drop(client, NULL);
             return false;
         }
     }
@@ -133,7 +179,7 @@ static void on_message(struct loop_watch *watch) {
 
 /* The socket alone is not enough, since a child of the process may hold it open. */
 static void on_exit_of_process(struct loop_watch *watch) {
-    struct client *client = CONTAINER_OF(watch, struct client, process);
+    struct client *client = CONTAINER_OF(watch, struct client, death);
     if (receive(client, LAST_MESSAGES))
         client_drop(client, died);
 }
@@ -152,29 +198,28 @@ static int open_pidfd(int socket, pid_t pid) {
     return errno == ENOPROTOOPT && pid > 0 ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
 }
 
-/* An abstract socket has no mode that the kernel could enforce. */
-static bool admits(const struct options *options, uid_t uid) {
-    if (uid == geteuid())
-        return true;
-    return !options->launcher && (options->socket[0] != '@' || (options->socket_mode & 0002));
-}
-
 static int set_up(struct client *client) {
     struct server *server = client->server;
     struct ucred peer;
     socklen_t bytes = sizeof peer;
     if (getsockopt(client->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) < 0)
         return ERROR_SYSTEM(errno, "cannot read the peer's credentials");
-    if (!admits(server->options, peer.uid))
-        return ERROR(GRADBUS_EDENIED, "this daemon serves only user %u, not user %u", geteuid(),
-                     peer.uid);
-    client->pid = peer.pid;
+    client->pid = client->process.pid = peer.pid;
     client->uid = peer.uid;
-    client->process.fd = open_pidfd(client->socket.fd, peer.pid);
+    /* Root may look at any daemon. */
+    int status = peer.uid ? check_user(server, peer.uid) : 0;
+    if (status == 0)
+        status = payer_init(&client->payer, &server->users, peer.uid);
+    if (status == 0)
+        status =
+            charge_add(&client->charge, &client->payer, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
+    if (status < 0)
+        return status;
+    client->death.fd = open_pidfd(client->socket.fd, peer.pid);
     loop_timer_start(server->loop, &client->greeting, GREETING_NS);
-    int status = loop_watch(server->loop, &client->socket);
-    if (status == 0 && client->process.fd >= 0)
-        status = loop_watch(server->loop, &client->process);
+    status = loop_watch(server->loop, &client->socket);
+    if (status == 0 && client->death.fd >= 0)
+        status = loop_watch(server->loop, &client->death);
     return status;
 }
 
@@ -188,7 +233,7 @@ void client_accept(struct server *server, int fd) {
     *client = (struct client){
         .server = server,
         .socket = {.fd = fd, .ready = on_message},
-        .process = {.fd = -1, .ready = on_exit_of_process},
+        .death = {.fd = -1, .ready = on_exit_of_process},
     };
     loop_timer_init(&client->greeting, on_silence);
     list_init(&client->holdings);

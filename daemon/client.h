@@ -1,7 +1,11 @@
 /* One process's connection: its greeting, its death, and what it leaves behind. */
 #pragma once
 
+#include "base/process.h"
 #include "daemon/job.h"
+
+/* Its socket and its pidfd. */
+enum { CLIENT_DESCRIPTORS = 2 };
 
 struct client {
     struct server *server;
@@ -10,7 +14,11 @@ struct client {
     pid_t pid;
     uid_t uid;
     uint32_t version;
-    struct loop_watch socket, process;
+    struct payer payer;
+    struct charge charge;
+    struct process process;
+    uint64_t looked_ns;
+    struct loop_watch socket, death;
     struct loop_timer greeting;
 
     struct list holdings;
@@ -27,6 +35,10 @@ struct client {
 void client_accept(struct server *server, int fd);
 /* Tells a new connection this thread's last error. */
 void client_refuse(int fd, int status);
+/* Answers its greeting. A failing status takes this thread's last error. */
+void client_welcome(const struct client *client, int status);
+/* Its process, as it was a moment ago at the earliest. */
+const struct process *client_look(struct client *client);
 /* `fate` completes "rank 2 (pid 8113) ..." for its peers. */
 void client_drop(struct client *client, const char *fate);
 /* Logs this thread's last error as the reason. */

@@ -9,10 +9,14 @@
 #include "daemon/channel.h"
 #include "shm/bell.h"
 
+/* Long enough for the whole of a small operation. */
+#define QUANTUM_NS (50 * NS_PER_US)
+
 struct engine {
     struct engines *engines;
     uint32_t index;
     struct list round; /* posts; its own thread's alone */
+    uint64_t turn_began_ns;
 
     pthread_mutex_t lock;
     pthread_cond_t called;
@@ -126,8 +130,8 @@ static bool collect(struct engine *engine) {
     pthread_mutex_lock(&engine->lock);
     while (!has_work(engine) && list_is_empty(&engine->inbox) && !engine->is_ending)
         sleep_until_called(engine);
-    for (struct list *link; (link = list_pop(&engine->inbox));)
-        list_append(&engine->round, link);
+    /* Those that have been idle go first. */
+    list_move_all(engine->round.next, &engine->inbox);
     atomic_store_explicit(&engine->has_news, false, memory_order_relaxed);
     bool goes_on = has_work(engine) || !engine->is_ending;
     pthread_mutex_unlock(&engine->lock);
@@ -208,19 +212,64 @@ static bool run_errand(const struct engine *engine) {
     return true;
 }
 
+/* Runs a post for a quantum, or one task if that takes longer. Returns whether it moved. */
+static bool take_turn(struct engine *engine, struct post *post) {
+    enum step result = step(engine, post);
+    if (result == STEP_NOT_NEEDED)
+        leave(engine, post);
+    else if (result == STEP_IDLE)
+        linger(engine, post);
+    if (result < STEP_MOVED)
+        return false;
+    uint64_t now_ns;
+    while ((now_ns = clock_now_ns()) < engine->turn_began_ns + QUANTUM_NS &&
+           step(engine, post) >= STEP_MOVED) {
+    }
+    struct meter *meter = post->channel->group->job->payer.user->meter;
+    atomic_fetch_add_explicit(&meter->engine_ns, now_ns - engine->turn_began_ns,
+                              memory_order_relaxed);
+    engine->turn_began_ns = now_ns;
+    return true;
+}
+
+static const struct job *job_of(const struct post *post) {
+    return post->channel->group->job;
+}
+
+/* Each user gets one turn in a pass, however many jobs and channels they have. The job that has had
+ * it goes to the back, and that channel behind the job's others. */
+static bool make_pass(struct engine *engine) {
+    struct list passed;
+    list_init(&passed);
+    bool has_moved = false;
+    engine->turn_began_ns = clock_now_ns();
+    for (struct list *link; (link = list_pop(&engine->round));) {
+        struct post *post = CONTAINER_OF(link, struct post, link);
+        list_append(&passed, link);
+        if (!take_turn(engine, post))
+            continue;
+        has_moved = true;
+        const struct job *job = job_of(post);
+        LIST_FOR_EACH_OF (struct post, other, &engine->round)
+            if (job_of(other)->payer.user == job->payer.user)
+                list_move(&passed, &other->link);
+        struct list own;
+        list_init(&own);
+        LIST_FOR_EACH_OF (struct post, other, &passed)
+            if (job_of(other) == job && other != post)
+                list_move(&own, &other->link);
+        list_move(&own, link);
+        list_move_all(&passed, &own);
+    }
+    list_move_all(&engine->round, &passed);
+    return has_moved;
+}
+
 static void *run(void *argument) {
     struct engine *engine = argument;
     while (collect(engine)) {
         bool has_moved = run_errand(engine);
-        LIST_FOR_EACH (link, &engine->round) {
-            struct post *post = CONTAINER_OF(link, struct post, link);
-            enum step result = step(engine, post);
-            has_moved |= result >= STEP_MOVED;
-            if (result == STEP_NOT_NEEDED)
-                leave(engine, post);
-            else if (result == STEP_IDLE)
-                linger(engine, post);
-        }
+        has_moved |= make_pass(engine);
         if (!has_moved && !list_is_empty(&engine->round))
             sched_yield();
     }

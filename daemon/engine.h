@@ -1,8 +1,8 @@
 /* The threads that run tasks for ranks that are not waiting, or may not help, and errands.
  *
- * An engine goes round the channels that it has been called to, a task at a time. It lingers on an
- * idle channel for a moment, so that back-to-back operations need no doorbell, and sleeps when it
- * has none left. Threads start on first need.
+ * An engine goes round the channels that it has been called to, a short turn at a time. It lingers
+ * on an idle channel for a moment, so that back-to-back operations need no doorbell, and sleeps
+ * when it has none left. Threads start on first need.
  */
 #pragma once
 

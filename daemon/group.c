@@ -8,6 +8,8 @@
 #include "daemon/channel.h"
 #include "daemon/gpu/foreman.h"
 #include "daemon/holding.h"
+#include "daemon/monitor/biography.h"
+#include "daemon/monitor/diagnosis.h"
 #include "daemon/pair.h"
 #include "daemon/server.h"
 #include "daemon/span/span.h"
@@ -20,6 +22,9 @@
 static void destroy(struct loop_call *call) {
     struct group *group = CONTAINER_OF(call, struct group, destruction);
     struct job *job = group->job;
+    if (group->serial)
+        biography_keep_record(job->biography, group);
+    json_decref(group->last_stall);
     successor_drop(group);
     pairs_disown(group);
     if (group->span)
@@ -46,8 +51,12 @@ static void seat_members(struct group *group, const struct lineup *lineup) {
         struct roster_seat *seat = &group->roster.page->seats[member - group->members];
         seat->pid = entrant->pid;
         seat->parent_rank = entrant->parent_rank;
-        *member = (struct member){.group = group, .client = entrant->client, .rank = rank};
+        *member = (struct member){.group = group,
+                                  .client = entrant->client,
+                                  .rank = rank,
+                                  .process = {entrant->pid, PROCESS_GONE}};
         if (member->client) {
+            member->process = member->client->process;
             member->id = ++member->client->last_member_id;
             list_append(&member->client->members, &member->link);
             member->client->group_count++;
@@ -59,13 +68,15 @@ static void seat_members(struct group *group, const struct lineup *lineup) {
 
 static void part_with(struct group *group, uint32_t seat, const char *fate) {
     struct roster_seat *shared = &group->roster.page->seats[seat];
-    const struct member *member = &group->members[seat];
+    struct member *member = &group->members[seat];
     struct text text = {0};
     text_append(&text, "rank %u (pid %d) %s", roster_title(&group->roster, member->rank),
                 member->client ? member->client->pid : shared->pid, fate);
     /* Before the failure, so that nobody waits for the tasks that it held. */
-    if (!group->job->server->is_stopping)
+    if (!group->job->server->is_stopping) {
         atomic_store_explicit(&shared->gone, 1, memory_order_release);
+        member->process.state = PROCESS_GONE;
+    }
     group_fail(group, GRADBUS_EPEER_LOST, text.chars, NULL);
 }
 
@@ -91,7 +102,7 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
     if (!group)
         return ERROR_NO_MEMORY();
     int status = paid_segment_init(
-        &group->memory, &job->server->quota, "gradbus-roster",
+        &group->memory, &job->payer, "gradbus-roster",
         roster_bytes(seats) + (spans_nodes ? lineup->size * sizeof(int32_t) : 0), job->backing);
     if (status < 0) {
         free(group);
@@ -117,6 +128,9 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
         .cpu_quota = job->cpu_quota,
     };
     status = spans_nodes ? span_new(group, lineup) : 0;
+    /* After the span, which tells the other nodes of a refusal. */
+    if (status == 0)
+        status = charge_add(&group->memory.charge, &job->payer, RESOURCE_GROUPS, 1);
     /* Now, so that a lack of memory fails the join on every rank. */
     if (status == 0)
         status = channel_open(group, 0);
@@ -126,6 +140,8 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
         destroy(&group->destruction);
         return status;
     }
+    static uint64_t last_serial;
+    group->serial = ++last_serial;
     seat_members(group, lineup);
     start(group);
     *created = group;
@@ -177,6 +193,7 @@ void member_depart(struct member *member, const char *fate) {
 
 static void act_on_failure(struct group *group) {
     atomic_store_explicit(&group->has_failed, true, memory_order_seq_cst);
+    group->failed_ns = clock_now_ns();
     for (uint32_t index = 0; index < MAX_CHANNELS; index++)
         if (group->channels[index])
             bell_wake_ranks(&group->channels[index]->map);
@@ -187,12 +204,13 @@ static void act_on_failure(struct group *group) {
     /* Every group ends with a departure, so that alone is no news. */
     if (failure.status == GRADBUS_ETIMEOUT || failure.status == GRADBUS_EDEADLOCK ||
         failure.status == GRADBUS_EPROTOCOL)
-        log_line(LOG_WARNING, "job \"%s\": group \"%s\" failed: %s", group->job->name,
-                 group->roster.name, failure.text);
+        job_log(group->job, LOG_WARNING, "group \"%s\" failed: %s", group->roster.name,
+                failure.text);
     successor_parent_failed(group, &failure);
     if (group->span)
         span_notice_failure(group->span, &failure);
     pairs_spread_failure(group, &failure);
+    group->last_stall = diagnose_failure(group);
 }
 
 void group_fail(struct group *group, int status, const char *text, const struct rank_set *blamed) {
@@ -212,7 +230,7 @@ void group_warn(struct group *group, const char *text) {
     if (group->last_warning_ns && now_ns - group->last_warning_ns < WARNING_INTERVAL_NS)
         return;
     group->last_warning_ns = now_ns;
-    log_line(LOG_WARNING, "job \"%s\": %s", group->job->name, text);
+    job_log(group->job, LOG_WARNING, "%s", text);
 }
 
 bool group_has_late_workers(const struct group *group) {
@@ -222,4 +240,28 @@ bool group_has_late_workers(const struct group *group) {
         if (group->channels[index] && stall_has_claimants(&group->channels[index]->map, true))
             return true;
     return false;
+}
+
+void group_look_at_ranks(struct group *group) {
+    for (struct member *member = group->members; member < group->members + group->roster.size;
+         member++)
+        if (member->client && member->process.state != PROCESS_GONE)
+            member->process = *client_look(member->client);
+}
+
+struct throughput group_count(struct group *group) {
+    struct throughput total = {0};
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
+        struct throughput own = group->channels[index] ? recorder_count(group->channels[index])
+                                                       : (struct throughput){0};
+        total = (struct throughput){total.operations + own.operations, total.bytes + own.bytes};
+    }
+    uint64_t operations = total.operations - MIN(total.operations, group->counted.operations);
+    uint64_t bytes = total.bytes - MIN(total.bytes, group->counted.bytes);
+    struct throughput *sums[] = {&group->counted, &group->job->biography->throughput,
+                                 &group->job->payer.user->meter->throughput};
+    for (size_t index = 0; index < ARRAY_LENGTH(sums); index++)
+        *sums[index] =
+            (struct throughput){sums[index]->operations + operations, sums[index]->bytes + bytes};
+    return group->counted;
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/lineup.h"
-#include "daemon/quota.h"
+#include "daemon/room.h"
 #include "shm/ring.h"
 
 struct member {
@@ -11,6 +11,7 @@ struct member {
     struct client *client;
     struct list link; /* in the client's members */
     uint32_t id, rank;
+    struct process process; /* as last looked at */
     bool has_aborted;
 };
 
@@ -39,7 +40,12 @@ struct group {
     struct successor *successor;    /* the split or shrink that is under way */
     struct group *parent;           /* of a pair, while it lasts */
     struct list pairs, pair_link;
-    struct member members[]; /* by seat; `client` is NULL once it has gone */
+
+    /* For the monitor. */
+    uint64_t serial, failed_ns;
+    struct throughput counted;
+    struct json_t *last_stall; /* at its failure, or NULL */
+    struct member members[];   /* by seat; `client` is NULL once it has gone */
 };
 
 /* Seats the members. The caller gets a reference. */
@@ -63,3 +69,8 @@ void group_fail(struct group *group, int status, const char *text, const struct 
 void group_notice_failure(struct group *group);
 void group_warn(struct group *group, const char *text);
 bool group_has_late_workers(const struct group *group);
+
+/* Brings the members' processes up to date. */
+void group_look_at_ranks(struct group *group);
+/* Gives its totals, having added what is new to its job's and its user's. */
+struct throughput group_count(struct group *group);

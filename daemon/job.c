@@ -1,12 +1,17 @@
 #include "daemon/job.h"
 
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "daemon/gpu/foreman.h"
 #include "daemon/group.h"
 #include "daemon/holding.h"
 #include "daemon/join.h"
+#include "daemon/monitor/biography.h"
 #include "daemon/server.h"
 
 static void on_review(struct loop_timer *timer) {
@@ -20,6 +25,12 @@ static struct job *create(struct server *server, uid_t uid, const char *name) {
     job->server = server;
     job->uid = uid;
     text_copy(job->name, name, sizeof job->name);
+    if (payer_init(&job->payer, &server->users, uid) < 0 ||
+        !(job->biography = biography_new(job))) {
+        payer_deinit(&job->payer);
+        free(job);
+        return NULL;
+    }
     /* Another user could truncate a POSIX segment under the daemon. */
     job->backing = uid == geteuid() ? server->options->backing : GRADBUS_BACKING_MEMFD;
     heap_init(&job->heap);
@@ -62,6 +73,7 @@ void job_exit(struct job *job) {
     if (--job->client_count == 0) {
         joins_forget(job);
         list_remove(&job->link);
+        job->biography->ended_ns = clock_now_ns();
     }
     job_unref(job);
 }
@@ -78,7 +90,26 @@ void job_unref(struct job *job) {
         foreman_dismiss(job->foreman);
     pool_deinit(&job->pool);
     heap_deinit(&job->heap);
+    biography_close(job->biography);
+    payer_deinit(&job->payer);
     free(job);
+}
+
+void job_log(const struct job *job, int priority, const char *format, ...) {
+    char text[3 * ERROR_TEXT_BYTES];
+    size_t length = (size_t)snprintf(text, sizeof text, "job \"%s\": ", job->name);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + length, sizeof text - length, format, arguments);
+    va_end(arguments);
+    char uid[16];
+    char id[24];
+    snprintf(uid, sizeof uid, "%u", job->uid);
+    snprintf(id, sizeof id, "%016" PRIx64, job->biography->id);
+    log_with(priority,
+             (const struct log_field[]){
+                 {"GRADBUS_JOB", job->name}, {"GRADBUS_JOB_ID", id}, {"GRADBUS_UID", uid}, {0}},
+             text);
 }
 
 void job_fail(struct job *job, int status, const char *text) {

@@ -4,6 +4,7 @@
 #include "daemon/gpu/pool.h"
 #include "daemon/heap.h"
 #include "daemon/loop.h"
+#include "daemon/user.h"
 #include "shm/roster.h"
 
 struct server;
@@ -15,6 +16,8 @@ struct job {
     uid_t uid;
     char name[NAME_BYTES];
     gradbus_backing backing;
+    struct payer payer;
+    struct biography *biography;
 
     uint32_t client_count;
     cpu_set_t cpus;     /* the union of its ranks' affinity masks */
@@ -37,6 +40,8 @@ void job_exit(struct job *job);
 void job_ref(struct job *job);
 void job_unref(struct job *job);
 
+/* Names the job in the line, and in fields for the journal. */
+void job_log(const struct job *job, int priority, const char *format, ...) PRINTF_LIKE(3, 4);
 void job_fail(struct job *job, int status, const char *text);
 /* Whether a worker may still be running a task of a group that has failed. */
 bool job_has_late_workers(const struct job *job);

@@ -8,23 +8,15 @@
 /* How long the coordinator gets to say who is absent. */
 #define VERDICT_NS NS_PER_S
 
-struct join {
-    struct rendezvous rendezvous;
-    struct list link; /* in the job's joins */
-    char name[NAME_BYTES];
-    uint64_t id;
-    uint32_t options;
-    bool is_local;           /* a rank's library is too old for other nodes */
-    uint64_t expired_ns;     /* the timeout that has run out, or 0 */
-    struct loop_timer timer; /* for the verdict, or the end of the memory of a failure */
-
-    int status;
-    struct rank_set told;
-    char text[ERROR_TEXT_BYTES];
-};
-
 static struct cluster *cluster_of(const struct join *join) {
     return join->rendezvous.job->server->cluster;
+}
+
+static struct join_key key_of(const struct join *join) {
+    struct join_key key = {join->rendezvous.job->uid};
+    text_copy(key.job, join->rendezvous.job->name, NAME_BYTES);
+    text_copy(key.name, join->name, NAME_BYTES);
+    return key;
 }
 
 static void report(const struct join *join, enum roll_state state) {
@@ -40,9 +32,7 @@ static void report(const struct join *join, enum roll_state state) {
     roll->head = (struct message){MESSAGE_ROLL, 0, join->id};
     roll->timeout_ns = join->expired_ns;
     roll->gpu_staging_bytes = job->server->options->gpu_staging_bytes;
-    roll->key.uid = job->uid;
-    text_copy(roll->key.job, job->name, NAME_BYTES);
-    text_copy(roll->key.name, join->name, NAME_BYTES);
+    roll->key = key_of(join);
     roll->state = join->is_local ? ROLL_CLOSED : state;
     roll->size = rendezvous->muster.size;
     roll->options = join->options;
@@ -359,5 +349,33 @@ void join_take_refusal(struct server *server, struct refusal_message *message, s
     int status = ERROR(MIN(message->status, -1), "%.*s", (int)sizeof message->text, message->text);
     if (join)
         (status == GRADBUS_ETIMEOUT ? fail_and_forget : fail_and_remember)(join, status);
+    job_exit(job);
+}
+
+bool join_find_absent(struct join *join, struct rank_set *absent, bool *is_awaiting) {
+    *absent = muster_awaited(&join->rendezvous.muster);
+    if (!cluster_of(join) || join->is_local)
+        return true;
+    uint64_t now_ns = clock_now_ns();
+    if (question_is_due(&join->question, now_ns)) {
+        struct absentees_message message = {{MESSAGE_ABSENTEES, 0, join->id}, key_of(join)};
+        cluster_tell_coordinator(cluster_of(join), &message, sizeof message);
+    }
+    *is_awaiting |= question_is_worth_awaiting(&join->question, now_ns);
+    if (!question_has_answer(&join->question, now_ns) || !rank_set_count(&join->absent))
+        return false;
+    *absent = join->absent;
+    return true;
+}
+
+void join_take_absentees(struct server *server, struct absentees_message *message, size_t bytes) {
+    struct job *job;
+    struct join *join;
+    if (bytes != sizeof *message || enter_job(server, &message->key, message->head.id, &job, &join))
+        return;
+    if (join) {
+        join->absent = message->absent;
+        question_hear(&join->question);
+    }
     job_exit(job);
 }

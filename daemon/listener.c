@@ -4,11 +4,14 @@
 #include <libgen.h>
 #include <poll.h>
 #include <sys/file.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 #include "base/cleanup.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "daemon/manager.h"
 #include "shm/launch.h"
 #include "shm/wire.h"
 
@@ -78,7 +81,14 @@ static int claim(struct listener *listener, const struct options *options) {
 
 int listener_open(struct listener *listener, const struct options *options) {
     *listener = (struct listener){0};
-    int fd = options->launcher ? LAUNCH_LISTENER_FD : claim(listener, options);
+    int fd = options->launcher ? LAUNCH_LISTENER_FD : manager_take_socket();
+    listener->is_inherited = fd > 0;
+    if (fd == 0)
+        fd = claim(listener, options);
+    struct sockaddr_un name = {0};
+    if (fd >= 0 && getsockname(fd, (struct sockaddr *)&name, &(socklen_t){sizeof name - 1}) == 0)
+        snprintf(listener->address, ADDRESS_BYTES, "%c%.106s",
+                 *name.sun_path ? *name.sun_path : '@', name.sun_path + 1);
     if (fd >= 0 && (fcntl(fd, F_SETFL, O_NONBLOCK) < 0 || fcntl(fd, F_SETFD, FD_CLOEXEC) < 0))
         return ERROR_SYSTEM(errno, "there is no socket to listen on");
     return fd;

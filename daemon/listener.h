@@ -9,6 +9,8 @@ struct listener {
     const char *path; /* the file to remove at the end, if there is one */
     dev_t device;
     ino_t inode;
+    bool is_inherited; /* from a launcher or systemd, which can start another daemon on it */
+    char address[ADDRESS_BYTES];
 };
 
 /* Returns a listening descriptor that does not block. It replaces a stale socket, but not a live

@@ -5,11 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sysexits.h>
 #include <unistd.h>
 
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "daemon/config/file.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/gpu/worker/worker.h"
 #include "daemon/server.h"
@@ -45,6 +47,12 @@ static void see_all_gpus(void) {
         unsetenv("CUDA_VISIBLE_DEVICES");
 }
 
+static void unpin(void) {
+    cpu_set_t all;
+    memset(&all, 0xff, sizeof all);
+    sched_setaffinity(0, sizeof all, &all);
+}
+
 /* Drops what a launched daemon inherited from the process that happened to start it. */
 static int shed_launcher(enum launcher launcher) {
     log_set_level(LOG_WARNING);
@@ -57,36 +65,57 @@ static int shed_launcher(enum launcher launcher) {
             return ERROR_SYSTEM(errno, "cannot fork");
         if (child > 0)
             _exit(EXIT_SUCCESS);
-        cpu_set_t all;
-        memset(&all, 0xff, sizeof all);
-        sched_setaffinity(0, sizeof all, &all);
         open_embedded_log();
     }
     return chdir("/") < 0 ? ERROR_SYSTEM(errno, "cannot enter /") : 0;
 }
 
-int main(int argc, char **argv) {
-    if (argc == 3 && strcmp(argv[1], WORKER_FLAG) == 0)
-        return worker_main(argv[2]);
-    struct options options;
-    if (options_parse(&options, argc, argv) < 0) {
-        fprintf(stderr, "gradbusd: %s\nTry 'gradbusd --help'.\n", error_text());
-        return EXIT_USAGE;
-    }
-    if (options.has_answered)
-        return EXIT_SUCCESS;
+static int check(struct options *options, const struct command_line *line) {
+    int status = options_load(options, line);
+    if (status < 0)
+        return status;
+    printf("# %s%s\n", *options->config ? options->config : "There is no configuration file",
+           *options->config ? " is valid." : ".");
+    config_write(options, stdout);
+    return 0;
+}
+
+static int serve(struct options *options, const struct command_line *line) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, no worker could be waited for */
     raise_descriptor_limit();
     fabric_prepare();
-    int status = settings_complete(&options);
+    /* Before the defaults are worked out from its CPUs. */
+    if (line->launcher == LAUNCHER_LIBRARY)
+        unpin();
+    int status = options_load(options, line);
+    if (status < 0 && !line->launcher)
+        return status;
     if (status < 0)
-        options.bad_setting = (struct bad_setting){status, error_save()};
-    if ((status < 0 && !options.launcher) || cpu_select() < 0 ||
-        (options.launcher && shed_launcher(options.launcher) < 0) || server_run(&options) < 0) {
-        log_line(LOG_ERR, "%s", error_text());
-        return EXIT_FAILURE;
+        options->bad_setting = (struct bad_setting){status, error_save()};
+    status = cpu_select();
+    if (status >= 0 && line->launcher)
+        status = shed_launcher(line->launcher);
+    return status < 0 ? status : server_run(options, line);
+}
+
+int main(int argc, char **argv) {
+    if (argc == 3 && strcmp(argv[1], WORKER_FLAG) == 0)
+        return worker_main(argv[2]);
+    struct command_line line;
+    if (command_line_parse(&line, argc, argv) < 0) {
+        fprintf(stderr, "gradbusd: %s\nTry 'gradbusd --help'.\n", error_text());
+        return EXIT_USAGE;
     }
-    return EXIT_SUCCESS;
+    if (line.action == ACTION_NONE)
+        return EXIT_SUCCESS;
+    if (!line.launcher)
+        log_prefer_journal();
+    struct options options;
+    int status = (line.action == ACTION_CHECK ? check : serve)(&options, &line);
+    if (status < 0)
+        log_line(LOG_ERR, "%s", error_text());
+    options_deinit(&options);
+    return status < 0 ? EXIT_FAILURE : status == SERVER_RETIRED ? EX_TEMPFAIL : EXIT_SUCCESS;
 }

@@ -2,24 +2,29 @@
 
 #include <getopt.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/parse.h"
-#include "base/text.h"
+#include "base/environment.h"
 #include "base/version.h"
+#include "daemon/config/file.h"
+#include "daemon/config/keys.h"
+
+#define CONFIG_FILE "gradbus.conf"
+#define CONFIG_NAME "gradbus/" CONFIG_FILE
 
 static const char usage[] =
     "Usage: gradbusd [OPTION]...\n"
     "Own the training processes' buffers on this node, and reduce them.\n"
     "\n"
+    "  --config FILE        the configuration; these options override it (default, without\n"
+    "                       --socket: ~/.config/" CONFIG_NAME ", for root under /etc)\n"
+    "  --check-config       check it, print the settings that result, and exit\n"
     "  --socket PATH        where to listen; @NAME is an abstract socket (default:\n"
     "                       $XDG_RUNTIME_DIR/gradbus/gradbus.sock, for root " SYSTEM_SOCKET ")\n"
     "  --socket-mode OCTAL  who may connect (default: 600, for root 666)\n"
     "  --memory-limit SIZE  the most shared memory to hand out (default: 75% of the\n"
     "                       machine's memory or of the cgroup's limit)\n"
+    "  --metrics ADDR:PORT  serve /metrics there (default: off)\n"
     "  --backing KIND       memfd (default) or posix\n"
     "  --engines COUNT      threads that reduce (default: one for each CPU, at most 16)\n"
     "  --loop KIND          auto (default), io_uring or epoll\n"
@@ -28,7 +33,7 @@ static const char usage[] =
     "                       device pointers (default: 64M)\n"
     "  --help, --version\n"
     "\n"
-    "In a cluster (without --listen or --coordinator it opens no network socket):\n"
+    "In a cluster (it joins none without --listen or --coordinator):\n"
     "  --coordinator ADDR:PORT  the coordinator's address (default: this daemon's own)\n"
     "  --listen ADDR:PORT       where other nodes reach this one (default: a free port on\n"
     "                           the address that reaches the coordinator)\n"
@@ -36,123 +41,109 @@ static const char usage[] =
     "  --node NAME              this node's name (default: the host name)\n"
     "  --heartbeat-limit TIME   how long a node may be silent (default: 5s)\n";
 
-static const struct option flags[] = {
-    {"socket", required_argument, NULL, 's'},
-    {"socket-mode", required_argument, NULL, 'p'},
-    {"memory-limit", required_argument, NULL, 'm'},
-    {"backing", required_argument, NULL, 'b'},
-    {"engines", required_argument, NULL, 'e'},
-    {"loop", required_argument, NULL, 'l'},
-    {"gpu-sharing", required_argument, NULL, 'g'},
-    {"gpu-staging", required_argument, NULL, 'G'},
-    {"node", required_argument, NULL, 'N'},
-    {"listen", required_argument, NULL, 'A'},
-    {"coordinator", required_argument, NULL, 'C'},
-    {"key-file", required_argument, NULL, 'K'},
-    {"heartbeat-limit", required_argument, NULL, 'H'},
-    {"launched-by", required_argument, NULL, 'L'},
-    {"help", no_argument, NULL, 'h'},
-    {"version", no_argument, NULL, 'V'},
-    {NULL, 0, NULL, 0},
-};
+enum { FLAG_OF_FIRST_KEY = 256 };
 
-static int parse_mode(const char *text, uint32_t *mode) {
-    char *end;
-    unsigned long value = strtoul(text, &end, 8);
-    if (end == text || *end || value > 0777)
-        return ERROR(GRADBUS_EINVAL, "--socket-mode is \"%s\"; it must be a mode such as 660",
-                     text);
-    *mode = (uint32_t)value;
-    return 0;
+static int next_flag(const struct command_line *line) {
+    struct option flags[KEY_COUNT + 6] = {
+        [KEY_COUNT] = {"config", required_argument, NULL, 'c'},
+        {"check-config", no_argument, NULL, 't'},
+        {"launched-by", required_argument, NULL, 'L'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},
+    };
+    for (int key = 0; key < KEY_COUNT; key++)
+        flags[key] =
+            (struct option){key_names[key], required_argument, NULL, FLAG_OF_FIRST_KEY + key};
+    return getopt_long(line->argc, line->argv, ":h", flags, NULL);
 }
 
-static int parse_staging(const char *text, uint64_t *bytes) {
-    int status = parse_size("--gpu-staging", text, bytes);
-    if (status == 0 && (*bytes < 64 * KIB || *bytes > 4 * GIB))
-        return ERROR(GRADBUS_EINVAL, "--gpu-staging must be from 64K to 4G");
-    *bytes = round_up(*bytes, 4 * KIB);
-    return status;
+static int set_by_flag(struct options *options, int flag) {
+    enum key_id key = (enum key_id)(flag - FLAG_OF_FIRST_KEY);
+    struct text what = {0};
+    text_append(&what, "--%s", key_names[key]);
+    return key_set(options, key, what.chars, optarg);
 }
 
-static int apply(struct options *options, int flag, const char *value) {
-    static const char *const backings[] = {"memfd", "posix"};
-    static const char *const loops[] = {"auto", "io_uring", "epoll"};
+static int take_flag(struct command_line *line, struct options *options, int flag) {
     static const char *const launchers[] = {"library", "run"};
-    static const char *const sharings[] = {"auto", "ipc"};
-    int64_t number = 0;
     int result = 0;
-    switch (flag) {
-    case 's':
-        if (!*value || strlen(value) >= ADDRESS_BYTES)
-            return ERROR(GRADBUS_EINVAL, "--socket takes 1 to %d bytes", ADDRESS_BYTES - 1);
-        text_copy(options->socket, value, ADDRESS_BYTES);
-        break;
-    case 'p':
-        return parse_mode(value, &options->socket_mode);
-    case 'm':
-        result = parse_size("--memory-limit", value, &options->memory_limit_bytes);
-        if (result == 0 && !options->memory_limit_bytes)
-            return ERROR(GRADBUS_EINVAL, "--memory-limit must be more than 0");
-        break;
-    case 'b':
-        result = parse_choice("--backing", value, backings, ARRAY_LENGTH(backings));
-        options->backing = result == 1 ? GRADBUS_BACKING_POSIX : GRADBUS_BACKING_MEMFD;
-        break;
-    case 'e':
-        result = parse_integer("--engines", value, 1, MAX_ENGINES, &number);
-        options->engines = (uint32_t)number;
-        break;
-    case 'l':
-        result = parse_choice("--loop", value, loops, ARRAY_LENGTH(loops));
-        options->loop = (enum loop_kind)result;
-        break;
-    case 'g':
-        result = parse_choice("--gpu-sharing", value, sharings, ARRAY_LENGTH(sharings));
-        options->shares_by_ipc = result == 1;
-        break;
-    case 'G':
-        return parse_staging(value, &options->gpu_staging_bytes);
-    case 'N':
-        return settings_parse_node("--node", value, options->cluster.node);
-    case 'A':
-        return host_port_parse("--listen", value, 0, &options->cluster.listen);
-    case 'C':
-        return host_port_parse("--coordinator", value, 1, &options->cluster.coordinator);
-    case 'K':
-        options->cluster.key_file = value;
-        break;
-    case 'H':
-        return settings_parse_heartbeat_limit("--heartbeat-limit", value,
-                                              &options->heartbeat_limit_ns);
-    case 'L':
-        result = parse_choice("--launched-by", value, launchers, ARRAY_LENGTH(launchers));
-        options->launcher = result == 1 ? LAUNCHER_RUN : LAUNCHER_LIBRARY;
-        break;
-    default:
+    if (flag >= FLAG_OF_FIRST_KEY)
+        return set_by_flag(options, flag);
+    if (flag == '?' || flag == ':')
+        return parse_refuse_flag(flag, line->argv);
+    if (flag == 'c') {
+        line->config = optarg;
+    } else if (flag == 't') {
+        line->action = ACTION_CHECK;
+    } else if (flag == 'L') {
+        result = parse_choice("--launched-by", optarg, launchers, ARRAY_LENGTH(launchers));
+        line->launcher = result == 1 ? LAUNCHER_RUN : LAUNCHER_LIBRARY;
+    } else {
         fputs(flag == 'V' ? "gradbusd " VERSION_TEXT "\n" : usage, stdout);
-        options->has_answered = true;
+        line->action = ACTION_NONE;
     }
     return MIN(result, 0);
 }
 
-int options_parse(struct options *options, int argc, char **argv) {
-    bool is_root = geteuid() == 0;
-    *options = (struct options){
-        .socket_mode = is_root ? 0666 : 0600,
-        .backing = GRADBUS_BACKING_MEMFD,
-        .gpu_staging_bytes = 64 * MIB,
-        .heartbeat_limit_ns = 5 * NS_PER_S,
-    };
-    if (is_root || !endpoint_of_user_service(options->socket))
-        text_copy(options->socket, SYSTEM_SOCKET, ADDRESS_BYTES);
-    for (int flag;
-         !options->has_answered && (flag = getopt_long(argc, argv, ":h", flags, NULL)) >= 0;) {
-        int status = flag == '?' || flag == ':' ? parse_refuse_flag(flag, argv)
-                                                : apply(options, flag, optarg);
+static void name_default_config(char path[static PATH_MAX]) {
+    const char *of_unit = environment_text("CONFIGURATION_DIRECTORY");
+    const char *of_user = environment_text("XDG_CONFIG_HOME");
+    const char *home = environment_text("HOME");
+    if (of_unit)
+        snprintf(path, PATH_MAX, "%s/" CONFIG_FILE, of_unit);
+    else if (geteuid() == 0 || (!of_user && !home))
+        snprintf(path, PATH_MAX, "/etc/" CONFIG_NAME);
+    else
+        snprintf(path, PATH_MAX, "%s%s/" CONFIG_NAME, of_user ? of_user : home,
+                 of_user ? "" : "/.config");
+}
+
+/* The default file is for the daemon at the default socket. It need not exist. */
+static void find_config(const struct command_line *line, char path[static PATH_MAX]) {
+    *path = '\0';
+    if (line->config)
+        text_copy(path, line->config, PATH_MAX);
+    if (line->config || line->launcher || line->names_socket)
+        return;
+    name_default_config(path);
+    if (access(path, F_OK) < 0 && errno == ENOENT)
+        *path = '\0';
+}
+
+int command_line_parse(struct command_line *line, int argc, char **argv) {
+    *line = (struct command_line){.argc = argc, .argv = argv};
+    struct options options = {0};
+    for (int flag; line->action != ACTION_NONE && (flag = next_flag(line)) >= 0;) {
+        int status = take_flag(line, &options, flag);
         if (status < 0)
             return status;
     }
-    if (optind < argc && !options->has_answered)
+    if (line->action == ACTION_NONE)
+        return 0;
+    if (line->action == ACTION_CHECK && !line->config && optind < argc)
+        line->config = argv[optind++];
+    if (optind < argc)
         return ERROR(GRADBUS_EINVAL, "unexpected argument \"%s\"", argv[optind]);
-    return options->has_answered ? 0 : settings_check_flags(&options->cluster);
+    if (line->config && !*line->config)
+        return ERROR(GRADBUS_EINVAL, "--config needs a file");
+    line->names_socket = *options.socket != '\0';
+    find_config(line, options.config);
+    return *options.config ? 0 : settings_check(&options.cluster, "--");
+}
+
+int options_load(struct options *options, const struct command_line *line) {
+    keys_set_defaults(options);
+    options->launcher = line->launcher;
+    find_config(line, options->config);
+    int status = *options->config ? config_read(options, options->config) : 0;
+    optind = 0;
+    for (int flag; status == 0 && (flag = next_flag(line)) >= 0;)
+        status = flag >= FLAG_OF_FIRST_KEY ? set_by_flag(options, flag) : 0;
+    if (status == 0 && settings_check(&options->cluster, "") < 0)
+        return ERROR(GRADBUS_EINVAL, "%s: %s", options->config, error_text());
+    return status < 0 ? status : settings_complete(options);
+}
+
+void options_deinit(struct options *options) {
+    quotas_deinit(&options->quotas);
 }

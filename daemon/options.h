@@ -1,10 +1,11 @@
-/* gradbusd's command line. */
+/* gradbusd's settings: its defaults, then its configuration file, then its command line. */
 #pragma once
 
 #include <gradbus.h>
 
 #include "base/error.h"
 #include "daemon/cluster/settings.h"
+#include "daemon/config/quotas.h"
 #include "daemon/loop.h"
 #include "shm/endpoint.h"
 
@@ -19,8 +20,10 @@ struct options {
     enum launcher launcher;
     enum loop_kind loop;
     gradbus_backing backing;
-    uint32_t engines;            /* 0: from the CPUs */
-    uint64_t memory_limit_bytes; /* 0: from the machine and the cgroup */
+    uint32_t engines;
+    uint64_t memory_limit_bytes;
+    struct quotas quotas;
+    struct host_port metrics;
     uint64_t gpu_staging_bytes;
     uint64_t heartbeat_limit_ns;
     struct cluster_options cluster;
@@ -30,7 +33,20 @@ struct options {
         struct error_copy error;
     } bad_setting;
     bool shares_by_ipc;
-    bool has_answered; /* --help or --version: there is nothing more to do */
+    char config[PATH_MAX]; /* the file that was read, if any */
 };
 
-int options_parse(struct options *options, int argc, char **argv);
+struct command_line {
+    enum { ACTION_SERVE, ACTION_CHECK, ACTION_NONE /* it has been answered */ } action;
+    const char *config;
+    enum launcher launcher;
+    bool names_socket;
+    int argc;
+    char **argv;
+};
+
+/* Fails for wrong usage. */
+int command_line_parse(struct command_line *line, int argc, char **argv);
+/* May be called again, for a reload. The options need options_deinit even after a failure. */
+int options_load(struct options *options, const struct command_line *line);
+void options_deinit(struct options *options);

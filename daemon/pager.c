@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/thread.h"
-#include "daemon/quota.h"
+#include "daemon/room.h"
 
 enum { LONG_BITS = 8 * sizeof(long) };
 
@@ -78,7 +78,7 @@ static int prefer_node(const struct page_wishes *wishes) {
 
 int pager_fill(const struct segment *segment, size_t offset, size_t bytes,
                const struct page_wishes *wishes) {
-    int status = quota_check_room(bytes);
+    int status = room_check(bytes);
     if (status == 0)
         status = prefer_node(wishes);
     if (status < 0)

@@ -3,13 +3,16 @@
 #include <sys/socket.h>
 
 #include "base/cleanup.h"
+#include "base/clock.h"
+#include "daemon/monitor/biography.h"
 #include "daemon/server.h"
 
 enum { MAX_GROUPS_PER_CLIENT = 4096 };
 
 int rendezvous_init(struct rendezvous *rendezvous, struct job *job, enum wire_type type,
                     uint32_t size) {
-    *rendezvous = (struct rendezvous){type, job, .applicants = calloc(size, sizeof(void *))};
+    *rendezvous =
+        (struct rendezvous){type, job, clock_now_ns(), .applicants = calloc(size, sizeof(void *))};
     if (rendezvous->applicants && muster_init(&rendezvous->muster, size) == 0)
         return 0;
     free(rendezvous->applicants);
@@ -43,6 +46,11 @@ int applicant_new(struct client *client, const struct wire_request *request,
         .client = client, .ticket = fd_take(&own_end), .timeout_ns = request->meet.timeout_ns};
     loop_timer_init(&applicant->deadline, on_deadline);
     struct job *job = client->job;
+    int status = charge_add(&applicant->charge, &job->payer, RESOURCE_DESCRIPTORS, 1);
+    if (status < 0) {
+        applicant_free(applicant);
+        return status;
+    }
     CPU_OR(&job->cpus, &job->cpus, &request->meet.cpus);
     job->cpu_quota = MAX(job->cpu_quota, request->meet.cpu_quota);
     *created = applicant;
@@ -50,6 +58,7 @@ int applicant_new(struct client *client, const struct wire_request *request,
 }
 
 void applicant_free(struct applicant *applicant) {
+    charge_release(&applicant->charge);
     close(applicant->ticket);
     free(applicant);
 }
@@ -64,6 +73,13 @@ void rendezvous_seat(struct rendezvous *rendezvous, struct applicant *applicant,
     loop_timer_start(client->server->loop, &applicant->deadline, applicant->timeout_ns);
     rendezvous->applicants[rank] = applicant;
     muster_arrive(&rendezvous->muster, rank, color, key);
+}
+
+bool rendezvous_is_attended(const struct rendezvous *rendezvous) {
+    for (uint32_t rank = 0; rank < rendezvous->muster.size; rank++)
+        if (rendezvous->applicants[rank])
+            return true;
+    return false;
 }
 
 /* Sends the one reply that a ticket carries, and frees the applicant. */
@@ -85,6 +101,8 @@ void rendezvous_answer(struct rendezvous *rendezvous, uint32_t rank, int status)
 }
 
 void rendezvous_refuse_all(struct rendezvous *rendezvous, int status) {
+    if (status < 0 && rendezvous->type == WIRE_JOIN && rendezvous_is_attended(rendezvous))
+        biography_note_failure(rendezvous->job->biography, status, error_text());
     for (uint32_t rank = 0; rank < rendezvous->muster.size; rank++)
         rendezvous_answer(rendezvous, rank, status);
 }
@@ -99,6 +117,7 @@ void rendezvous_form(struct rendezvous *rendezvous, struct lineup *lineup, const
     struct group *group = NULL;
     int status = group_new(rendezvous->job, lineup, &group);
     if (status < 0) {
+        biography_note_failure(rendezvous->job->biography, status, error_text());
         for (uint32_t rank = 0; rank < lineup->size; rank++)
             rendezvous_answer(rendezvous, ranks[rank], status);
         return;

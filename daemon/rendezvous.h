@@ -14,6 +14,7 @@ struct applicant {
     struct list link; /* in the client's applicants */
     uint32_t rank;
     int ticket;
+    struct charge charge;
     uint64_t timeout_ns;
     struct loop_timer deadline;
 };
@@ -22,6 +23,7 @@ struct applicant {
 struct rendezvous {
     enum wire_type type;
     struct job *job;
+    uint64_t began_ns;
     struct muster muster;
     struct applicant **applicants; /* by rank; this node's */
     void (*overdue)(struct rendezvous *rendezvous, uint64_t timeout_ns);
@@ -39,6 +41,9 @@ int applicant_new(struct client *client, const struct wire_request *request,
 void applicant_free(struct applicant *applicant);
 void rendezvous_seat(struct rendezvous *rendezvous, struct applicant *applicant, uint32_t rank,
                      int32_t color, int32_t key);
+
+/* Whether an applicant on this node waits for it. */
+bool rendezvous_is_attended(const struct rendezvous *rendezvous);
 
 /* These answer, if that rank is here: with no group, or with this thread's last error. */
 void rendezvous_answer(struct rendezvous *rendezvous, uint32_t rank, int status);

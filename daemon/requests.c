@@ -88,7 +88,7 @@ static int handle_for_member(struct client *client, struct wire_request *request
         return (request->type == WIRE_CHANNEL ? share_channel : attach_channel)(member,
                                                                                 request->channel);
     case WIRE_LEAVE:
-        member_depart(member, "left the group");
+        member_depart(member, FATE_LEFT);
         return 0;
     case WIRE_FAILED:
         group_notice_failure(member->group);

@@ -9,33 +9,62 @@
 #include "base/cleanup.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/resources.h"
 #include "base/version.h"
 #include "daemon/client.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/gpu/foreman.h"
 #include "daemon/group.h"
+#include "daemon/monitor/biography.h"
+#include "daemon/monitor/exporter.h"
+#include "daemon/monitor/viewer.h"
+#include "daemon/reload.h"
 #include "daemon/span/mail.h"
 #include "kernels/cpu/cpu.h"
 #include "shm/launch.h"
 
-enum { DEFAULT_MOST_ENGINES = 16, ACCEPT_BATCH = 32 };
+enum { ACCEPT_BATCH = 32 };
 
 #define IDLE_EXIT_NS NS_PER_S
 
 static void on_idle(struct loop_timer *timer) {
-    loop_stop(CONTAINER_OF(timer, struct server, idle)->loop);
+    struct server *server = CONTAINER_OF(timer, struct server, idle);
+    server->has_retired = !server->options->launcher;
+    loop_stop(server->loop);
 }
 
+const char *server_node(const struct server *server) {
+    return server->cluster ? cluster_self(server->cluster)->name : server->options->cluster.node;
+}
+
+const char *server_trouble(const struct server *server) {
+    return server->cluster ? cluster_trouble(server->cluster) : NULL;
+}
+
+/* A monitor that keeps looking does not keep the daemon. */
 void server_clients_changed(struct server *server) {
-    bool is_idle = list_is_empty(&server->clients) && list_is_empty(&server->spans) &&
-                   bureau_is_empty(&server->bureau);
+
+    bool has_work = !list_is_empty(&server->jobs) || !list_is_empty(&server->spans) ||
+                    !bureau_is_empty(&server->bureau);
+    bool is_idle = !has_work && list_is_empty(&server->clients);
+    if (server->had_work)
+        server->last_work_ns = clock_now_ns();
+    server->had_work = has_work;
     if (is_idle && server->is_released)
         loop_timer_start(server->loop, &server->idle, 0);
     else if (is_idle && server->options->launcher == LAUNCHER_LIBRARY)
-        loop_timer_start(server->loop, &server->idle, IDLE_EXIT_NS);
+        loop_timer_set(server->loop, &server->idle, server->last_work_ns + IDLE_EXIT_NS);
     else
         loop_timer_stop(&server->idle);
+}
+
+static void on_reload(struct server *server) {
+    manager_tell_reloading();
+    struct text status = {0};
+    if (reload(server) < 0) {
+        text_append(&status, "kept the old settings: %s", error_text());
+        log_line(LOG_ERR, "%s", status.chars);
+    }
+    manager_tell_ready(status.length ? status.chars : "serving");
 }
 
 static void on_signal(struct loop_watch *watch) {
@@ -47,7 +76,10 @@ static void on_signal(struct loop_watch *watch) {
         loop_stop(server->loop);
     if (info.ssi_signo == SIGCHLD)
         foremen_reap(server);
-    if (info.ssi_signo == LAUNCH_RELEASE_SIGNAL && server->options->launcher) {
+    if (info.ssi_signo == SIGHUP && !server->options->launcher)
+        on_reload(server);
+    if (info.ssi_signo == LAUNCH_RELEASE_SIGNAL && server->listener.is_inherited) {
+        log_line(LOG_INFO, "will exit once there is no job");
         server->is_released = true;
         server_clients_changed(server);
     }
@@ -121,12 +153,9 @@ static int join_cluster(struct server *server) {
 
 static int start(struct server *server) {
     const struct options *options = server->options;
-    uint32_t cpus = resources_usable_cpus();
-    uint32_t engines = options->engines ? options->engines : MIN(cpus, DEFAULT_MOST_ENGINES);
-    quota_init(&server->quota, options->memory_limit_bytes);
     int status = watch_signals(server);
     if (status == 0)
-        status = engines_new(engines, &server->engines);
+        status = engines_new(options->engines, &server->engines);
     if (status == 0)
         status = join_cluster(server);
     if (status < 0)
@@ -140,15 +169,25 @@ static int start(struct server *server) {
     status = loop_watch(server->loop, &server->connections);
     if (status < 0)
         return status;
+    status = exporter_new(server, &options->metrics, &server->exporter);
+    if (status < 0)
+        return status;
+    server->last_work_ns = clock_now_ns();
     server_clients_changed(server);
     log_line(LOG_INFO, "version %s listening on %s (%s, %s, %u engines, at most %s)", VERSION_TEXT,
-             options->socket, loop_name(server->loop), cpu_selected()->name, engines,
-             text_of_size(server->quota.limit_bytes).chars);
+             server->listener.address, loop_name(server->loop), cpu_selected()->name,
+             options->engines, text_of_size(options->memory_limit_bytes).chars);
+    if (!options->launcher)
+        manager_tell_ready("serving");
     return 0;
 }
 
 static void stop(struct server *server) {
     server->is_stopping = true;
+    if (!server->options->launcher)
+        manager_deinit(&server->manager);
+    exporter_free(server->exporter);
+    viewers_stop(server);
     listener_remove(&server->listener);
     loop_close(server->loop, &server->connections);
     /* Before any client goes, so that its peers do not take the blame. */
@@ -168,14 +207,19 @@ static void stop(struct server *server) {
     loop_run_posted(server->loop);
     cluster_free(server->cluster);
     mail_clear(server);
+    biographies_expire(server, NEVER_NS);
     loop_timer_stop(&server->idle);
     loop_close(server->loop, &server->signals);
     fd_close(&server->spare_fd);
 }
 
-int server_run(const struct options *options) {
+int server_run(struct options *options, const struct command_line *command_line) {
+    timebase_start();
     struct server server = {
+        .command_line = command_line,
         .options = options,
+        .began_ns = clock_now_ns(),
+
         .connections = {.fd = -1, .ready = on_connection},
         .signals = {.fd = -1, .ready = on_signal},
     };
@@ -189,6 +233,12 @@ int server_run(const struct options *options) {
     list_init(&server.spans);
     list_init(&server.letters);
     list_init(&server.registry);
+    list_init(&server.biographies);
+    list_init(&server.viewers);
+    users_init(&server.users, options);
+    /* A launched daemon may have inherited the variables of the service that its rank is in. */
+    if (!options->launcher)
+        manager_init(&server.manager, server.loop);
     bureau_init(&server.bureau);
     loop_timer_init(&server.idle, on_idle);
     pager_init(&server.pager, server.loop);
@@ -198,5 +248,5 @@ int server_run(const struct options *options) {
         status = loop_run(server.loop);
     stop(&server);
     loop_free(server.loop);
-    return status;
+    return status == 0 && server.has_retired ? SERVER_RETIRED : status;
 }

@@ -4,16 +4,18 @@
 #include "daemon/accumulator/bureau.h"
 #include "daemon/engine.h"
 #include "daemon/listener.h"
+#include "daemon/manager.h"
 #include "daemon/pager.h"
-#include "daemon/quota.h"
+#include "daemon/room.h"
 
 struct server {
-    const struct options *options;
+    const struct command_line *command_line;
+    struct options *options; /* the loop's thread's alone, since a reload changes them */
     struct loop *loop;
     struct engines *engines;
     struct pager pager;
     struct pager urgent_pager; /* for rounds, which must not wait for a newcomer's memory */
-    struct quota quota;
+    struct users users;
     struct list clients, jobs, foremen;
     struct cluster *cluster; /* NULL on a node that stands alone */
     struct list spans;       /* of groups, until they have closed */
@@ -23,14 +25,28 @@ struct server {
     struct bureau bureau;
     struct bad_setting bad_setting; /* if its status is a failure, every client gets it */
 
+    struct list biographies, viewers;
+    struct exporter *exporter; /* NULL unless metrics were asked for */
+    uint64_t began_ns;
+
+    struct manager manager;
     struct listener listener;
     struct loop_watch connections, signals;
     int spare_fd; /* given up for a moment, to refuse a client when descriptors run out */
     struct loop_timer idle;
+    uint64_t last_work_ns; /* when it last had a job */
+    bool had_work;
     bool is_stopping; /* its clients live on, and keep what is in their buffers */
-    bool is_released; /* its launcher no longer needs it */
+    bool is_released; /* its launcher no longer needs it, or systemd is to start an upgrade */
+    bool has_retired;
 };
 
-int server_run(const struct options *options);
+/* It has made way for a new daemon. */
+enum { SERVER_RETIRED = 1 };
+
+int server_run(struct options *options, const struct command_line *command_line);
+const char *server_node(const struct server *server);
+/* NULL unless it is in a cluster, and cannot reach the coordinator. */
+const char *server_trouble(const struct server *server);
 /* A launched daemon exits once it has no clients, and no other node needs it. */
 void server_clients_changed(struct server *server);

@@ -267,3 +267,7 @@ void successor_drop(struct group *parent) {
     if (parent->successor)
         successor_free(parent->successor);
 }
+
+const struct rendezvous *successor_rendezvous(const struct group *parent) {
+    return parent->successor ? &parent->successor->rendezvous : NULL;
+}

@@ -15,5 +15,7 @@ void successor_excuse(struct group *parent, uint32_t rank);
 void successor_review(struct group *parent);
 /* Another node has begun a shrink, and needs this one's seats even if no rank here applies. */
 void successor_prompt(struct group *parent, uint64_t timeout_ns);
+/* NULL unless one is under way. */
+const struct rendezvous *successor_rendezvous(const struct group *parent);
 /* For a parent that is being destroyed. */
 void successor_drop(struct group *parent);

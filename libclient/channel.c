@@ -293,9 +293,12 @@ static bool retire(struct channel *channel, int status, const char *cause) {
     atomic_store_explicit(&operation_entry(operation, operation->worker)->finished_ticks,
                           channel->is_bound || channel->gpu_phase ? clock_ticks() : 0,
                           memory_order_relaxed);
+    struct ring *ring = &channel->map.page->rings[operation->worker];
+    const struct descriptor *call = &channel_oldest(channel)->descriptor;
+    channel->bytes += status == 0 ? call->count * dtype_size(call->dtype) : 0;
+    atomic_store_explicit(&ring->bytes, channel->bytes, memory_order_relaxed);
     /* Releases this rank's reads of the entries, and comes before its buffers can be freed. */
-    atomic_store_explicit(&channel->map.page->rings[operation->worker].retired,
-                          operation->sequence + 1, memory_order_release);
+    atomic_store_explicit(&ring->retired, operation->sequence + 1, memory_order_release);
     finish(channel, status, cause);
     if (channel_has_unpublished(channel))
         channel_publish(channel);

@@ -33,6 +33,7 @@ struct channel {
     _Atomic uint64_t end_sequence; /* one past the newest collective's */
     uint64_t next_sequence;        /* the first unpublished one's */
     uint64_t room_until;           /* entries before this were free when last looked at */
+    uint64_t bytes;                /* the ring's count */
     uint32_t unattended; /* collectives that need this process while their caller is away */
 
     /* For other channels, which use the atomic ones without the lock. */

@@ -194,7 +194,7 @@ int gradbus_abort(gradbus_group *group, const char *reason) {
 
 static void withdraw_from(gradbus_group *group) {
     /* Operations that this rank has seen end can still end on the others. */
-    fail_in_own_name(group, GRADBUS_EPEER_LOST, "left the group", NULL);
+    fail_in_own_name(group, GRADBUS_EPEER_LOST, FATE_LEFT, NULL);
     group_settle(group);
 }
 

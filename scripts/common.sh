@@ -2,7 +2,8 @@
 # Sourced by the other scripts.
 
 build_packages=(gcc libc6-dev make cmake pkgconf liburing-dev libnuma-dev libjansson-dev
-    libucx-dev libsodium-dev python3-dev zlib1g-dev dataset-fashion-mnist)
+    libucx-dev libsodium-dev libinih-dev libmicrohttpd-dev libncurses-dev libsystemd-dev
+    python3-dev zlib1g-dev dataset-fashion-mnist)
 
 # A pattern for the libraries that every system has, and that must match its loader.
 # shellcheck disable=SC2034
@@ -32,4 +33,14 @@ install_packages() {
 build() {
     cmake -S . -B "$@" >/dev/null
     cmake --build "$1" --parallel "$(nproc)" >/dev/null
+}
+
+sources() {
+    git ls-files --cached --others --exclude-standard "$@"
+}
+
+# Copies today's files, committed or not, into a new folder.
+copy_sources() {
+    mkdir -p "$1"
+    sources -z | tar -c --null --ignore-failed-read -T - | tar -x -C "$1"
 }

@@ -14,13 +14,13 @@
 bool endpoint_of_user_service(char address[static ADDRESS_BYTES]) {
     const char *directory = environment_text("XDG_RUNTIME_DIR");
     return directory &&
-           snprintf(address, ADDRESS_BYTES, "%s/gradbus/gradbus.sock", directory) < ADDRESS_BYTES;
+           snprintf(address, ADDRESS_BYTES, "%s/" USER_SOCKET, directory) < ADDRESS_BYTES;
 }
 
 void endpoint_of_job_on(char address[static ADDRESS_BYTES], const char *job, const char *node) {
     uint64_t hash = hash_text(HASH_SEED, job);
-    snprintf(address, ADDRESS_BYTES, "@gradbus/%u/v%d/%016" PRIx64, geteuid(), WIRE_VERSION,
-             node ? hash_text(hash, node) : hash);
+    snprintf(address, ADDRESS_BYTES, PRIVATE_SOCKET_PREFIX "%u/v%d/%016" PRIx64, geteuid(),
+             WIRE_VERSION, node ? hash_text(hash, node) : hash);
 }
 
 void endpoint_of_job(char address[static ADDRESS_BYTES], const char *job) {

@@ -8,7 +8,9 @@ struct sockaddr;
 
 enum { ADDRESS_BYTES = 108 };
 
-#define SYSTEM_SOCKET "/run/gradbus/gradbus.sock"
+#define USER_SOCKET "gradbus/gradbus.sock" /* under the user's runtime folder */
+#define SYSTEM_SOCKET "/run/" USER_SOCKET
+#define PRIVATE_SOCKET_PREFIX "@gradbus/" /* followed by the user's number */
 
 /* The user service's socket. False where XDG_RUNTIME_DIR is not set. */
 bool endpoint_of_user_service(char address[static ADDRESS_BYTES]);

@@ -8,7 +8,7 @@
 
 #include "base/cleanup.h"
 #include "base/environment.h"
-#include "base/error.h"
+#include "base/text.h"
 
 /* The library or program that holds this code. */
 static bool find_own_file(char path[static PATH_MAX]) {
@@ -40,6 +40,22 @@ static const char *find_daemon(char *path, size_t capacity) {
             return path;
     }
     return "gradbusd";
+}
+
+bool launch_locate_daemon(char path[static PATH_MAX]) {
+    char room[PATH_MAX + 64];
+    const char *program = find_daemon(room, sizeof room);
+    text_copy(path, program, PATH_MAX);
+    if (strchr(program, '/'))
+        return access(program, X_OK) == 0;
+    for (const char *folder = getenv("PATH"); folder && *folder; folder += *folder == ':') {
+        size_t length = strcspn(folder, ":");
+        snprintf(room, sizeof room, "%.*s/%s", (int)length, folder, path);
+        if (access(room, X_OK) == 0)
+            return true;
+        folder += length;
+    }
+    return false;
 }
 
 int launch_cluster_init(struct launch_cluster *cluster, const char *coordinator, const char *key) {

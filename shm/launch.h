@@ -1,6 +1,7 @@
 /* Starts a daemon for one job, on a socket that the caller already listens on. */
 #pragma once
 
+#include <limits.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <sys/types.h>
@@ -20,6 +21,9 @@ struct launch_cluster {
 };
 
 int launch_cluster_init(struct launch_cluster *cluster, const char *coordinator, const char *key);
+
+/* Gives the program that would be started, and whether it is there. */
+bool launch_locate_daemon(char path[static PATH_MAX]);
 
 /* `cluster` may be NULL. An embedded daemon detaches and keeps nothing of the caller's; the child
  * in *pid then exits at once. Any other stays the caller's child and shares its standard error. */

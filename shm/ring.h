@@ -98,6 +98,7 @@ struct ring {
     /* The number of an operation that it has called, and keeps out of the ring until one on another
      * channel has ended; and a word that changes as that channel gets on. */
     _Atomic uint64_t held, held_progress;
+    _Atomic uint64_t bytes; /* `count` elements for each of its operations that has succeeded */
     struct ring_entry entries[RING_ENTRIES];
     _Alignas(4096) char eager[2][EAGER_BYTES];
     char staging[STAGING_SLOTS][STAGING_SLOT_BYTES];

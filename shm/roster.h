@@ -20,6 +20,9 @@ struct failure {
     char text[ERROR_TEXT_BYTES];
 };
 
+/* Completes "rank 2 (pid 8113) ..." for the end that every group comes to if all goes well. */
+#define FATE_LEFT "left the group"
+
 struct roster_seat {
     int32_t pid, parent_rank;
     _Atomic uint32_t gone; /* it has left or died, and runs no more tasks */

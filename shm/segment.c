@@ -100,15 +100,16 @@ int segment_reserve(const struct segment *segment, size_t offset, size_t bytes) 
     return 0;
 }
 
-void segment_prefer_huge_pages(const struct segment *segment, size_t offset, size_t bytes) {
+bool segment_prefer_huge_pages(const struct segment *segment, size_t offset, size_t bytes) {
     /* MADV_COLLAPSE needs one page to start from, and fills in the rest with zeros. */
     for (size_t at = round_up(offset, HUGE_PAGE_BYTES); at + HUGE_PAGE_BYTES <= offset + bytes;
          at += HUGE_PAGE_BYTES) {
         if (pwrite(segment->fd, "", 1, (off_t)at) != 1)
-            return;
+            return false;
         if (madvise(segment->base + at, HUGE_PAGE_BYTES, MADV_COLLAPSE) < 0 && errno != EAGAIN)
-            return;
+            return false;
     }
+    return true;
 }
 
 void segment_punch(const struct segment *segment, size_t offset, size_t bytes) {

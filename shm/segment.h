@@ -6,6 +6,7 @@
 #pragma once
 
 #include <gradbus.h>
+#include <stdbool.h>
 
 #include "base/macros.h"
 
@@ -26,8 +27,9 @@ int segment_attach(struct segment *segment, int fd, size_t bytes);
 void segment_deinit(struct segment *segment);
 
 int segment_reserve(const struct segment *segment, size_t offset, size_t bytes);
-/* Best effort, before segment_reserve: backs the whole huge pages in the range with huge pages. */
-void segment_prefer_huge_pages(const struct segment *segment, size_t offset, size_t bytes);
+/* Best effort, before segment_reserve: backs the whole huge pages in the range with huge pages.
+ * False if the kernel will not. */
+bool segment_prefer_huge_pages(const struct segment *segment, size_t offset, size_t bytes);
 /* Gives the pages back. They read as zeros if they are reserved again. */
 void segment_punch(const struct segment *segment, size_t offset, size_t bytes);
 /* A forked child gets no mapping, and so cannot keep the memory alive. */

@@ -16,8 +16,9 @@
 
 /* The version covers these messages, the layouts in roster.h, ring.h and signals.h, and the way
  * that collective/ cuts an operation and uses a ring. Version 2 only adds GPUs, 3 groups that span
- * nodes, 4 scaled sums and the search for deadlocks, 5 the accumulators of accumulator.h, and 6
- * transfers, weights and the 8-bit floats. */
+ * nodes, 4 scaled sums and the search for deadlocks, 5 the accumulators of accumulator.h, 6
+ * transfers, weights and the 8-bit floats, and 7 the monitor's query and a ring's count of bytes.
+ */
 enum {
     WIRE_VERSION_OLDEST = 1,
     WIRE_VERSION_GPU = 2,
@@ -25,7 +26,8 @@ enum {
     WIRE_VERSION_STEPS = 4,
     WIRE_VERSION_ACCUMULATORS = 5,
     WIRE_VERSION_TRANSFERS = 6,
-    WIRE_VERSION = 6,
+    WIRE_VERSION_MONITOR = 7,
+    WIRE_VERSION = 7,
     WIRE_MAGIC = 0x73756267
 };
 enum { WIRE_MAX_FDS = 4 };
@@ -42,6 +44,17 @@ struct wire_welcome {
     int32_t status, pid;
     char text[ERROR_TEXT_BYTES];
 };
+
+/* In place of a greeting. The welcome is followed by one JSON document, in messages of at most
+ * WIRE_SURVEY_BYTES, and the daemon then closes the connection. */
+struct wire_query {
+    struct wire_hello hello;
+    uint32_t wants;
+};
+
+enum { QUERY_ENDED = 1 << 0, QUERY_RECORDS = 1 << 1 };
+
+enum { WIRE_SURVEY_BYTES = 32 << 10 };
 
 enum wire_type {
     WIRE_ALLOC = 1,   /* reply: a place */

@@ -50,7 +50,7 @@ add_library(harness STATIC system/drill.c system/exercise.c system/harness.c sys
             system/nodes.c system/program.c system/tally.c)
 target_compile_definitions(harness PRIVATE GRADBUSD="$<TARGET_FILE:gradbusd>"
                            SYSTEM_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/system")
-target_link_libraries(harness PUBLIC gradbus reference shm cluster_key)
+target_link_libraries(harness PUBLIC gradbus reference shm cluster_basics)
 add_dependencies(harness gradbusd)
 foreach(name accumulator bad_input churn collectives elastic failure garbage groups hazards memory
              node_collectives node_failure node_groups process requests sets threads transfers)

@@ -19,8 +19,9 @@ int depot_claim(struct steward *steward, struct store *store) {
         *backing_of(store) = (struct backing){.segment = SEGMENT_NONE};
     }
     struct backing *backing = backing_of(store);
+    charge_release(&backing->charge); /* of an attempt whose pages were refused */
     if (store->site == HOST_SITE)
-        return quota_charge(&job->server->quota, paged_bytes(store), &backing->charge);
+        return charge_block(&backing->charge, &job->payer, RESOURCE_MEMORY, paged_bytes(store));
     return backing->lease.block
                ? 0
                : lease_take(&backing->lease, job, &steward->gpus[store->site], store->bytes, true);

@@ -8,7 +8,7 @@
 #include "daemon/accumulator/steward/store.h"
 #include "daemon/gpu/pool.h"
 #include "daemon/pager.h"
-#include "daemon/quota.h"
+#include "daemon/room.h"
 
 struct backing {
     struct segment segment;

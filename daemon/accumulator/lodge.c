@@ -9,6 +9,7 @@
 #include "daemon/accumulator/depot.h"
 #include "daemon/accumulator/labour.h"
 #include "daemon/cluster/cluster.h"
+#include "daemon/monitor/biography.h"
 #include "daemon/server.h"
 
 static void tell(struct steward *steward, const struct message *message, size_t bytes) {
@@ -23,10 +24,10 @@ static void ring(struct contributor *contributor) {
 static void log_eviction(const struct contributor *contributor) {
     const struct steward *steward = contributor->steward;
     const struct lodger *lodger = contributor->owner;
-    log_line(LOG_WARNING,
-             "job \"%s\": accumulator \"%s\" evicted \"%s\" (pid %d), which held it up for %g s",
-             steward->key.job, steward->key.name, contributor->identity.name, lodger->pid,
-             ns_to_seconds(steward->terms.eviction_ns));
+    job_log(lodge_of(steward)->job, LOG_WARNING,
+            "accumulator \"%s\" evicted \"%s\" (pid %d), which held it up for %g s",
+            steward->key.name, contributor->identity.name, lodger->client->pid,
+            ns_to_seconds(steward->terms.eviction_ns));
 }
 
 static void on_opened(struct opening *opening) {
@@ -36,12 +37,12 @@ static void on_opened(struct opening *opening) {
     if (opening->status == GRADBUS_EUNSUPPORTED) {
         steward_fail(&lodge->steward, ERROR(opening->status, "%s", opening->reason.text));
     } else if (opening->status < 0) {
-        log_line(LOG_WARNING, "job \"%s\": accumulator \"%s\" cannot open a fabric: %s",
-                 lodge->job->name, lodge->steward.key.name, opening->reason.text);
+        job_log(lodge->job, LOG_WARNING, "accumulator \"%s\" cannot open a fabric: %s",
+                lodge->steward.key.name, opening->reason.text);
         lodge->steward.broken_formation = opening->formation;
     } else if (opening->formation) {
-        log_line(LOG_INFO, "job \"%s\": accumulator \"%s\" opened a fabric", lodge->job->name,
-                 lodge->steward.key.name);
+        job_log(lodge->job, LOG_INFO, "accumulator \"%s\" opened a fabric",
+                lodge->steward.key.name);
         steward_open_fabric(&lodge->steward, opening->formation, opening->address, opening->bytes);
     }
     free(opening);
@@ -102,14 +103,20 @@ int lodge_open(struct job *job, const char *name, const struct terms *terms,
             return 0;
         }
     }
-    struct lodge *lodge = *opened = calloc(1, sizeof *lodge);
+    struct lodge *lodge = calloc(1, sizeof *lodge);
     if (!lodge)
         return ERROR_NO_MEMORY();
+    int status = charge_add(&lodge->charge, &job->payer, RESOURCE_GROUPS, 1);
+    if (status < 0) {
+        free(lodge);
+        return status;
+    }
+    *opened = lodge;
     struct join_key key = {.uid = job->uid};
     text_copy(key.job, job->name, sizeof key.job);
     text_copy(key.name, name, sizeof key.name);
     steward_init(&lodge->steward, &port, random_id(), &key, terms);
-    steward_link(&lodge->steward, !server->cluster || !cluster_trouble(server->cluster));
+    steward_link(&lodge->steward, !server_trouble(server));
     /* Like a client, it keeps the job's name, so that the next member finds it. */
     job_join(job);
     lodge->job = job;
@@ -118,9 +125,25 @@ int lodge_open(struct job *job, const char *name, const struct terms *terms,
     return 0;
 }
 
+static void keep_score(struct lodge *lodge) {
+    const struct steward *steward = &lodge->steward;
+    uint64_t rounds = steward->head.round - lodge->last_round;
+    lodge->last_round = steward->head.round;
+    /* Any other change is a jump to where the other nodes are. */
+    if (rounds <= ROUND_WINDOW) {
+        lodge->job->biography->rounds += rounds;
+        lodge->job->payer.user->meter->rounds += rounds;
+    }
+    bool is_under_way =
+        steward->started_through > steward->head.round || steward->account.tallies->has_gradients;
+    if (rounds || !is_under_way || !lodge->round_began_ns)
+        lodge->round_began_ns = is_under_way ? steward->now_ns : 0;
+}
+
 void lodge_advance(struct lodge *lodge) {
     struct server *server = lodge->job->server;
     steward_advance(&lodge->steward, clock_now_ns());
+    keep_score(lodge);
     loop_timer_set(server->loop, &lodge->timer, lodge->steward.due_ns);
     if (!steward_is_over(&lodge->steward) || lodge->openings)
         return;
@@ -128,6 +151,7 @@ void lodge_advance(struct lodge *lodge) {
     steward_deinit(&lodge->steward);
     loop_timer_stop(&lodge->timer);
     list_remove(&lodge->link);
+    charge_release(&lodge->charge);
     job_exit(lodge->job);
     free(lodge);
     server_clients_changed(server);

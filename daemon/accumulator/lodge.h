@@ -3,21 +3,24 @@
 
 #include "daemon/accumulator/ferry.h"
 #include "daemon/accumulator/steward/steward.h"
-#include "daemon/job.h"
+#include "daemon/client.h"
 
 struct lodge {
     struct steward steward;
     struct job *job;
     struct list link;
+    struct charge charge;
     struct loop_timer timer;
     struct ferry *ferry; /* NULL until there is a second node */
     uint32_t openings;   /* of fabrics, that the ferry has yet to answer */
+    uint64_t last_round;
+    uint64_t round_began_ns; /* of the next, or 0 until it has a gradient */
 };
 
 /* The owner of a contributor. */
 struct lodger {
     struct contributor *contributor;
-    pid_t pid;
+    struct client *client;
     int bell;
 };
 

@@ -7,7 +7,6 @@
 #include "daemon/accumulator/depot.h"
 #include "daemon/accumulator/lodge.h"
 #include "daemon/accumulator/steward/view.h"
-#include "daemon/cluster/cluster.h"
 #include "daemon/server.h"
 
 /* Only the loop's thread answers. */
@@ -32,8 +31,7 @@ static int answer(struct client *client, struct wire_reply head, const struct wi
     int failure = contributor_failure(contributor);
     reply->head = head;
     reply->head.status = failure < 0 ? failure : head.status;
-    const struct cluster *cluster = client->server->cluster;
-    const char *trouble = cluster ? cluster_trouble(cluster) : NULL;
+    const char *trouble = server_trouble(client->server);
     text_copy(reply->trouble, trouble ? trouble : "", sizeof reply->trouble);
     return client_send(client->socket.fd, &reply->head, bytes, fds);
 }
@@ -53,12 +51,14 @@ static int check(struct enrolment *enrolment) {
 
 static int take_in(struct client *client, struct enrolment *enrolment, int bell) {
     int status = check(enrolment);
+    if (status == 0 && client->charge.amounts[RESOURCE_DESCRIPTORS] == CLIENT_DESCRIPTORS)
+        status = charge_add(&client->charge, &client->payer, RESOURCE_DESCRIPTORS, 1);
     if (status < 0)
         return status;
     struct lodger *lodger = malloc(sizeof *lodger);
     if (!lodger)
         return ERROR_NO_MEMORY();
-    *lodger = (struct lodger){.pid = client->pid, .bell = bell};
+    *lodger = (struct lodger){.client = client, .bell = bell};
     struct lodge *lodge = NULL;
     status = lodge_open(client->job, enrolment->name, &enrolment->terms, &lodge);
     if (status == 0)

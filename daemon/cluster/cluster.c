@@ -71,6 +71,21 @@ const char *cluster_trouble(const struct cluster *cluster) {
     return cluster->membership.epoch ? NULL : cluster->membership.trouble.chars;
 }
 
+void cluster_show_links(const struct cluster *cluster, link_viewer *show, void *context) {
+    const struct membership *membership = &cluster->membership;
+    if (!cluster->coordinator.is_in_office) {
+        struct link_view view = {NULL, "coordinator", host_port_text(&membership->target)};
+        link_describe(membership->epoch ? membership->link : NULL, &view);
+        show(context, &view);
+    }
+    coordinator_show_links(&cluster->coordinator, show, context);
+    peers_show_links(&cluster->peers, show, context);
+}
+
+uint64_t cluster_losses(const struct cluster *cluster) {
+    return cluster->peers.losses + cluster->coordinator.losses;
+}
+
 void cluster_tell_coordinator(struct cluster *cluster, const void *message, size_t bytes) {
     membership_tell(&cluster->membership, message, bytes);
 }
@@ -81,5 +96,5 @@ void cluster_tell_node(struct cluster *cluster, uint64_t id, const void *message
 
 int cluster_hold(struct cluster *cluster, const struct node *node, struct peer_hold *hold) {
     struct net_address address = membership_route(&cluster->membership, node);
-    return peers_hold(&cluster->peers, node->id, &address, hold);
+    return peers_hold(&cluster->peers, node, &address, hold);
 }

@@ -43,6 +43,21 @@ const struct node *cluster_self(const struct cluster *cluster);
 /* NULL while it is admitted, and otherwise why it is not: "cannot reach the coordinator at ...". */
 const char *cluster_trouble(const struct cluster *cluster);
 
+struct link_view {
+    const char *node; /* NULL for the coordinator, which does not give its name */
+    const char *role; /* of the other side: "coordinator", "member" or "peer" */
+    struct address_text address;
+    bool is_up;
+    uint64_t silent_ns, round_trip_ns;
+};
+
+typedef void link_viewer(void *context, const struct link_view *view);
+
+/* Its links to other daemons, and those that it is trying to make. */
+void cluster_show_links(const struct cluster *cluster, link_viewer *show, void *context);
+/* How often it has lost a node that it held or, as the coordinator, had admitted. */
+uint64_t cluster_losses(const struct cluster *cluster);
+
 /* Dropped while this node is not admitted. */
 void cluster_tell_coordinator(struct cluster *cluster, const void *message, size_t bytes);
 /* On the coordinator. Dropped if that node has left. */

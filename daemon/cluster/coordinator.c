@@ -57,6 +57,7 @@ static void unseat(struct seat *seat, const char *fate) {
              seat->node.name, fate);
     seat_free(seat);
     coordinator->epoch++;
+    coordinator->losses++;
     coordinator->events->node_left(coordinator->server, id);
 }
 
@@ -167,6 +168,20 @@ void coordinator_tell(struct coordinator *coordinator, uint64_t id, const void *
     struct seat *seat = find_by_id(coordinator, id);
     if (seat)
         link_send(seat->link, FRAME_MESSAGE, seat->epoch, message, bytes);
+}
+
+void coordinator_show_links(const struct coordinator *coordinator, link_viewer *show,
+                            void *context) {
+    for (size_t bucket = 0; bucket < COORDINATOR_BUCKETS; bucket++) {
+        LIST_FOR_EACH (place, &coordinator->seats[bucket]) {
+            const struct seat *seat = seat_at(place);
+            if (seat->node.id == coordinator->terms->self.id)
+                continue;
+            struct link_view view = {seat->node.name, "member", address_text(&seat->node.address)};
+            link_describe(seat->link, &view);
+            show(context, &view);
+        }
+    }
 }
 
 void coordinator_init(struct coordinator *coordinator, const struct link_terms *terms,

@@ -16,6 +16,7 @@ struct coordinator {
     struct net_address outward; /* where other machines reach this one; a wildcard until one has */
     struct list seats[COORDINATOR_BUCKETS]; /* by id */
     struct complaints complaints;
+    uint64_t losses;
 };
 
 void coordinator_init(struct coordinator *coordinator, const struct link_terms *terms,
@@ -26,3 +27,5 @@ void coordinator_deinit(struct coordinator *coordinator);
 void coordinator_consider(struct coordinator *coordinator, struct link *link, struct join *join);
 void coordinator_tell(struct coordinator *coordinator, uint64_t id, const void *message,
                       size_t bytes);
+void coordinator_show_links(const struct coordinator *coordinator, link_viewer *show,
+                            void *context);

@@ -322,3 +322,13 @@ void link_free(struct link **holder) {
     if (!link->is_reading)
         destroy(link);
 }
+
+void link_describe(const struct link *link, struct link_view *view) {
+    view->is_up = link && link->stage == LINK_OPEN;
+    if (!link || !view->is_up)
+        return;
+    struct tcp_info info = {0};
+    getsockopt(link->socket.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    view->round_trip_ns = info.tcpi_rtt * NS_PER_US;
+    view->silent_ns = clock_now_ns() - link->heard_ns;
+}

@@ -26,6 +26,7 @@ enum link_end {
 };
 
 struct link;
+struct link_view;
 
 struct link_events {
     /* Both sides have proved themselves. Nothing may be sent before. */
@@ -64,6 +65,9 @@ struct link *link_answer(const struct link_terms *terms, int fd, uint64_t patien
 /* Sends what the socket takes at once, and closes it. Sets *link to NULL, which it may be already.
  */
 void link_free(struct link **link);
+
+/* Fills in the view's state. The link may be NULL. */
+void link_describe(const struct link *link, struct link_view *view);
 
 /* What cannot be queued ends the link. */
 void link_send(struct link *link, enum frame_kind kind, uint64_t epoch, const void *payload,

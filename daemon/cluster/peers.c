@@ -28,6 +28,7 @@ enum peer_state {
 struct peer {
     struct peers *peers;
     uint64_t id;
+    char name[NODE_NAME_BYTES];
     struct net_address address;
     enum peer_state state;
     struct link *out, *in;
@@ -57,6 +58,7 @@ static void lose(struct peer *peer, const char *fate) {
     if (peer->state != PEER_DOOMED)
         text_copy(peer->fate, fate, sizeof peer->fate);
     peer->state = PEER_DOOMED;
+    peer->peers->losses += !list_is_empty(&peer->holds);
     list_remove(&peer->place);
     for (struct list *link; (link = list_pop(&peer->holds));) {
         struct peer_hold *hold = CONTAINER_OF(link, struct peer_hold, link);
@@ -209,12 +211,13 @@ void peers_receive_visit(struct peers *peers, struct link *link) {
     link->owner = peer;
 }
 
-int peers_hold(struct peers *peers, uint64_t id, const struct net_address *address,
+int peers_hold(struct peers *peers, const struct node *node, const struct net_address *address,
                struct peer_hold *hold) {
-    struct peer *peer = hold->peer = find_or_add(peers, id);
+    struct peer *peer = hold->peer = find_or_add(peers, node->id);
     if (!peer)
         return ERROR_NO_MEMORY();
     peer->address = *address;
+    text_copy(peer->name, node->name, sizeof peer->name);
     list_append(&peer->holds, &hold->link);
     if (peer->state == PEER_IDLE)
         start_calling(peer);
@@ -250,6 +253,19 @@ void cluster_tell_peer(struct peer_hold *hold, const void *message, size_t bytes
     if (bytes)
         memcpy(entry + 1, message, bytes);
     peer->waiting.end += entry_bytes;
+}
+
+void peers_show_links(const struct peers *peers, link_viewer *show, void *context) {
+    for (size_t bucket = 0; bucket < PEER_BUCKETS; bucket++) {
+        LIST_FOR_EACH (place, &peers->buckets[bucket]) {
+            const struct peer *peer = CONTAINER_OF(place, struct peer, place);
+            if (list_is_empty(&peer->holds))
+                continue;
+            struct link_view view = {peer->name, "peer", address_text(&peer->address)};
+            link_describe(peer->out, &view);
+            show(context, &view);
+        }
+    }
 }
 
 void peers_init(struct peers *peers, const struct link_terms *terms, struct server *server,

@@ -14,13 +14,15 @@ struct peers {
     struct server *server;
     const struct cluster_events *events;
     struct list buckets[PEER_BUCKETS]; /* by id */
+    uint64_t losses;
 };
 
 void peers_init(struct peers *peers, const struct link_terms *terms, struct server *server,
                 const struct cluster_events *events);
 void peers_deinit(struct peers *peers);
 
-int peers_hold(struct peers *peers, uint64_t id, const struct net_address *address,
+int peers_hold(struct peers *peers, const struct node *node, const struct net_address *address,
                struct peer_hold *hold);
 /* Takes over a link on which another node will send. */
 void peers_receive_visit(struct peers *peers, struct link *link);
+void peers_show_links(const struct peers *peers, link_viewer *show, void *context);

@@ -30,12 +30,15 @@ int settings_parse_heartbeat_limit(const char *what, const char *text, uint64_t 
     return status;
 }
 
-int settings_check_flags(const struct cluster_options *options) {
-    if (cluster_options_are_set(options) && !options->key_file)
-        return ERROR(GRADBUS_EINVAL, "--listen and --coordinator need --key-file; make one with "
-                                     "'gradbus keygen FILE' and copy it to every node");
-    if (!cluster_options_are_set(options) && options->key_file)
-        return ERROR(GRADBUS_EINVAL, "--key-file needs --listen or --coordinator");
+int settings_check(const struct cluster_options *options, const char *dashes) {
+    if (cluster_options_are_set(options) && !*options->key_file)
+        return ERROR(GRADBUS_EINVAL,
+                     "%slisten and %scoordinator need %skey-file; make one with "
+                     "'gradbus keygen FILE' and copy it to every node",
+                     dashes, dashes, dashes);
+    if (!cluster_options_are_set(options) && *options->key_file)
+        return ERROR(GRADBUS_EINVAL, "%skey-file needs %slisten or %scoordinator", dashes, dashes,
+                     dashes);
     return 0;
 }
 
@@ -86,7 +89,7 @@ int settings_complete(struct options *options) {
     if (!*cluster->node)
         text_copy(cluster->node, *host ? host : "unnamed", NODE_NAME_BYTES);
     int status = 0;
-    if (cluster->key_file)
+    if (*cluster->key_file)
         status = key_read(cluster->key_file, &cluster->key);
     else if (options->launcher)
         status = read_environment(options);

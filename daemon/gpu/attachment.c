@@ -50,7 +50,7 @@ static int open_signals(struct channel *channel) {
     if (channel->serial)
         return 0;
     int status =
-        paid_segment_init(&channel->signals, &group->job->server->quota, "gradbus-signals",
+        paid_segment_init(&channel->signals, &group->job->payer, "gradbus-signals",
                           signals_bytes(group->roster.size) +
                               (group->span ? parley_bytes(group->span->placement.nodes) : 0),
                           group->job->backing);

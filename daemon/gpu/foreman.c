@@ -155,7 +155,7 @@ static void bury(struct foreman *foreman, int how) {
     if (job) {
         struct text text = {0};
         describe_end(foreman, how, &text);
-        log_line(LOG_WARNING, "job \"%s\": %s", job->name, text.chars);
+        job_log(job, LOG_WARNING, "%s", text.chars);
         job->foreman = NULL;
         job_ref(job);
         pool_lose_worker(&job->pool);

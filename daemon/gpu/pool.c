@@ -17,6 +17,7 @@ struct block {
     uint32_t number;
     struct gpu_id gpu;
     uint64_t bytes;
+    struct charge charge;
     struct range_map ranges; /* of offsets */
     struct gpu_share share;  /* of 0 bytes until the worker has made it */
     int fd;
@@ -52,6 +53,7 @@ static void on_dropped(struct order *order, UNUSED const struct report *report,
 static void drop(struct pool *pool, struct block *block) {
     struct foreman *foreman = job_of(pool)->foreman;
     pool->blocks[block->number] = NULL;
+    charge_release(&block->charge);
     fd_close(&block->fd);
     block->order = (struct order){{ORDER_DROP, .block.number = block->number}, .done = on_dropped};
     if (foreman)
@@ -133,8 +135,12 @@ static int add_block(struct pool *pool, const struct gpu_id *gpu, uint64_t bytes
     if (!block)
         return ERROR_NO_MEMORY();
     *block = (struct block){.number = number, .gpu = *gpu, .bytes = bytes, .fd = -1};
-    *added = pool->blocks[number] = block;
-    return 0;
+    int status = charge_block(&block->charge, &job_of(pool)->payer, RESOURCE_GPU_MEMORY, bytes);
+    if (status < 0)
+        free(block);
+    else
+        *added = pool->blocks[number] = block;
+    return status;
 }
 
 static bool is_on(const struct block *block, const struct gpu_id *gpu) {
@@ -167,15 +173,18 @@ int lease_take(struct lease *lease, struct job *job, const struct gpu_id *gpu, u
     struct block *block = NULL;
     *lease = (struct lease){job, .range.length = round_up(bytes, BUFFER_UNIT_BYTES)};
 
-    int status = foreman_hire(job);
-    if (status == 0)
-        status = is_private
+    int status = is_private
                      ? add_block(&job->pool, gpu, round_up(bytes, GPU_BLOCK_UNIT_BYTES), &block)
                      : find_room(&job->pool, gpu, &lease->range, &block);
+    /* Only now, since a worker takes GPU memory of its own, which the user may not be allowed. */
+    if (status == 0)
+        status = foreman_hire(job);
     if (status == 0)
         status = range_map_insert(&block->ranges, &lease->range);
-    if (status != 0)
+    if (status != 0) {
+        trim(&job->pool);
         return status;
+    }
     block->is_private = is_private;
     lease->block = block;
     job_ref(job);

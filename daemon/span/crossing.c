@@ -229,6 +229,10 @@ static int prepare(struct crossing *crossing, struct fabric *fabric) {
 }
 
 static int move_on(struct crossing *crossing) {
+    struct timing *timing = channel_timing(crossing->channel, crossing->operation.sequence);
+    atomic_store_explicit(&timing->work_ticks, crossing->flights.work_ticks, memory_order_relaxed);
+    crossing->flights.work_ticks = 0;
+    timing_note(&timing->ended_ticks);
     operation_begin(&crossing->operation, crossing->operation.sequence + 1);
     atomic_store_explicit(&crossing->ended_until, crossing->operation.sequence,
                           memory_order_release);
@@ -260,6 +264,7 @@ static int judge(struct crossing *crossing) {
     const struct placement *placement = &crossing->span->placement;
     if (crossing->batch.pending)
         return CROSSING_WAITS;
+    timing_note(&channel_timing(crossing->channel, operation->sequence)->agreed_ticks);
     crossing->is_garbled = false;
     for (uint32_t node = 0; node < placement->nodes; node++) {
         const struct envelopes *envelopes = &crossing->envelopes[node];

@@ -2,12 +2,13 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "kernels/cpu/cpu.h"
 #include "shm/bell.h"
 
 struct host_carrier {
     struct carrier carrier;
-    const struct flights *flights;
+    struct flights *flights;
     struct flight *flight;
     struct fabric *fabric;
     struct courier *courier; /* in place of the fabric */
@@ -17,8 +18,10 @@ static struct host_carrier *host_of(struct carrier *carrier) {
     return CONTAINER_OF(carrier, struct host_carrier, carrier);
 }
 
-static void run(UNUSED struct carrier *carrier, const struct task *task) {
+static void run(struct carrier *carrier, const struct task *task) {
+    uint64_t began = clock_ticks();
     cpu_run(task);
+    host_of(carrier)->flights->work_ticks += clock_ticks() - began;
 }
 
 static uint64_t tag_of(const struct host_carrier *host) {
@@ -54,7 +57,7 @@ static char *locate(struct carrier *carrier, enum side side, uint32_t seat, uint
     return operation->buffers[side][seat] + cut_offset(cut, side, cell, host->flight->round);
 }
 
-static void take_step(const struct flights *flights, struct flight *flight, struct fabric *fabric,
+static void take_step(struct flights *flights, struct flight *flight, struct fabric *fabric,
                       struct courier *courier) {
     struct host_carrier host = {{run, send, receive, locate, flights->sources,
                                  flights->operation->destinations, flights->operation->weights,

@@ -22,6 +22,7 @@ struct flights {
     const char **sources;
     struct cut cut;
     uint64_t begun, delivered; /* rounds */
+    uint64_t work_ticks;
     _Atomic uint64_t finished_until;
     struct flight flights[NETWORK_SLOTS];
 };

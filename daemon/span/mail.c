@@ -49,10 +49,8 @@ void mail_deliver_early(struct server *server, struct span *span) {
     struct list own;
     list_init(&own);
     LIST_FOR_EACH_OF (struct letter, letter, &server->letters) {
-        if (letter->message->id == span->id) {
-            list_remove(&letter->link);
-            list_append(&own, &letter->link);
-        }
+        if (letter->message->id == span->id)
+            list_move(&own, &letter->link);
     }
     LIST_FOR_EACH_OF (struct letter, letter, &own) {
         span_take_message(span, letter->from, letter->message, letter->bytes);
@@ -91,6 +89,8 @@ static void from_coordinator(struct server *server, void *message, size_t bytes)
         join_take_lineup(server, message, bytes);
     else if (type_of(message, bytes) == MESSAGE_REFUSAL)
         join_take_refusal(server, message, bytes);
+    else if (type_of(message, bytes) == MESSAGE_ABSENTEES)
+        join_take_absentees(server, message, bytes);
 }
 
 static void at_coordinator(struct server *server, const struct node *from, void *message,
@@ -99,6 +99,8 @@ static void at_coordinator(struct server *server, const struct node *from, void 
         bureau_to_arbiter(server, from->id, message, bytes);
     else if (type_of(message, bytes) == MESSAGE_ROLL)
         registrar_take_roll(server, from, message, bytes);
+    else if (type_of(message, bytes) == MESSAGE_ABSENTEES)
+        registrar_name_absentees(server, from, message, bytes);
 }
 
 static void on_admitted(struct server *server) {

@@ -6,6 +6,7 @@
 
 #include <string.h>
 
+#include "base/process.h"
 #include "base/rank_set.h"
 #include "daemon/cluster/node.h"
 #include "daemon/fabric/fabric.h"
@@ -25,6 +26,10 @@ enum message_type {
     MESSAGE_ANSWER,
     MESSAGE_HOLDUP,
     MESSAGE_PAIR,
+    /* For the monitor. A daemon that does not know them leaves them unanswered. */
+    MESSAGE_SUMMONS, /* to a group's other nodes */
+    MESSAGE_TESTIMONY,
+    MESSAGE_ABSENTEES,                   /* to the coordinator, and back */
     MESSAGE_FIRST_OF_ACCUMULATORS = 256, /* see accumulator/messages.h */
 };
 
@@ -138,7 +143,29 @@ struct pair_message {
     uint32_t own, peer; /* the ranks on the sender's node and on the receiver's */
 };
 
-_Static_assert(sizeof(struct holdup_message) != sizeof(struct inquiry_message),
+/* Where each channel of a group stands on one node, and who there holds it up. */
+struct testimony {
+    struct message head;
+    struct testimony_channel {
+        uint64_t sequence;  /* of the first operation that has not ended */
+        uint64_t waited_ns; /* 0 if no rank there has called it */
+        uint32_t kind, is_on_gpu;
+    } channels[MAX_CHANNELS];
+    struct testimony_seat {
+        uint32_t absent, slow; /* sets of channels; where it is in both, it waits for another */
+        struct process process;
+    } seats[];
+};
+
+/* The answer fills in the set, which is empty if the coordinator knows no such join. */
+struct absentees_message {
+    struct message head;
+    struct join_key key;
+    struct rank_set absent;
+};
+
+_Static_assert(sizeof(struct holdup_message) != sizeof(struct inquiry_message) &&
+                   sizeof(struct testimony) > sizeof(struct inquiry_message),
                "a daemon that does not know the message ignores it by its size");
 
 /* Whether a message has the fixed part, and then exactly `count` items. */

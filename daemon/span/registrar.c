@@ -179,11 +179,16 @@ static void turn_away(struct entry *failed, const struct node *from, const struc
            ERROR(failed->status, "%s", failed->text));
 }
 
-static void expire(struct entry *entry, const struct roll *roll) {
+static struct rank_set absent_from(const struct entry *entry) {
     struct rank_set absent = {0};
-    for (uint32_t rank = 0; rank < entry->size; rank++)
+    for (uint32_t rank = 0; entry && rank < entry->size; rank++)
         if (!entry->seats[rank].party)
             rank_set_add(&absent, rank);
+    return absent;
+}
+
+static void expire(struct entry *entry, const struct roll *roll) {
+    struct rank_set absent = absent_from(entry);
     fail(entry, join_explain_timeout(roll->timeout_ns, &absent, entry->size, entry->key.job,
                                      "user and coordinator"));
 }
@@ -262,6 +267,15 @@ void registrar_take_roll(struct server *server, const struct node *from, struct 
     }
     if (roll->state <= ROLL_EXPIRED)
         enrol(server, entry, from, roll);
+}
+
+void registrar_name_absentees(struct server *server, const struct node *from,
+                              struct absentees_message *message, size_t bytes) {
+    if (bytes != sizeof *message)
+        return;
+    message->key.job[NAME_BYTES - 1] = message->key.name[NAME_BYTES - 1] = '\0';
+    message->absent = absent_from(find_entry(server, &message->key));
+    cluster_tell_node(server->cluster, from->id, message, bytes);
 }
 
 void registrar_lose_node(struct server *server, uint64_t id) {

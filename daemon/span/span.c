@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "daemon/gpu/attachment.h"
 #include "daemon/holdups.h"
+#include "daemon/monitor/testimony.h"
 #include "daemon/pair.h"
 #include "daemon/server.h"
 #include "daemon/span/bridge.h"
@@ -161,8 +162,8 @@ static void lose(struct span_peer *peer, const char *fate) {
     rank_set_describe(&ranks, &text);
     text_append(&text, ", %s", fate);
     if (!group_has_failed(span->group))
-        log_line(LOG_WARNING, "job \"%s\": group \"%s\" failed: %s", span->group->job->name,
-                 span->group->roster.name, text.chars);
+        job_log(span->group->job, LOG_WARNING, "group \"%s\" failed: %s", span->group->roster.name,
+                text.chars);
     group_fail(span->group, GRADBUS_EPEER_LOST, text.chars, NULL);
 }
 
@@ -267,6 +268,8 @@ void span_take_message(struct span *span, uint64_t from, struct message *message
         take_seats(span, peer, (struct seats_message *)message, bytes);
     } else if (message->type == MESSAGE_HOLDUP && bytes == sizeof(struct holdup_message)) {
         holdups_take(span->group, &((struct holdup_message *)message)->holdup, false);
+    } else if (message->type == MESSAGE_SUMMONS || message->type == MESSAGE_TESTIMONY) {
+        testimonies_take_message(span, node, message, bytes);
     } else if (bytes == sizeof(struct inquiry_message)) {
         inquiry_take_message(span, node, (struct inquiry_message *)message);
     }
@@ -350,9 +353,11 @@ void span_free(struct span *span) {
     release_peers(span);
     if (span->bridge)
         bridge_free(span->bridge);
-    for (uint32_t node = 0; node < span->placement.nodes; node++)
+    for (uint32_t node = 0; node < span->placement.nodes; node++) {
         for (size_t index = 0; index <= OFFER_FOR_SHRINK; index++)
             free(span->peers[node].offers[index]);
+        free(span->peers[node].testimony);
+    }
     free(span->world.page);
     free(span->world.node_names);
     free(span);

@@ -9,6 +9,7 @@
 #include "collective/placement.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/group.h"
+#include "daemon/monitor/question.h"
 #include "daemon/span/messages.h"
 
 struct span_peer {
@@ -18,6 +19,8 @@ struct span_peer {
     bool is_held;
     bool has_opened, has_stopped, has_left, is_lost;
     struct seats_message *offers[3]; /* for even and odd splits, and for the shrink */
+    struct question summons;
+    struct testimony *testimony; /* the last answer */
 };
 
 struct span {

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -44,6 +45,9 @@ def mapping_of(address):
 
 
 def main(functions):
+    # A shell starts its background jobs with SIGINT ignored, and Python then leaves it so.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in sys.argv[1:]:
         functions[name]()
         say(f"{name} is right")

@@ -1,32 +1,7 @@
-#include "daemon/quota.h"
+#include "daemon/room.h"
 
 #include "base/resources.h"
 #include "base/text.h"
-
-void quota_init(struct quota *quota, uint64_t limit_bytes) {
-    uint64_t machine = resources_machine_memory().limit_bytes;
-    uint64_t cgroup = resources_cgroup_memory().limit_bytes;
-    *quota =
-        (struct quota){.limit_bytes = limit_bytes ? limit_bytes : MIN(machine, cgroup) / 4 * 3};
-}
-
-int quota_charge(struct quota *quota, uint64_t bytes, struct charge *charge) {
-    if (bytes > quota->limit_bytes - quota->used_bytes)
-        return ERROR(GRADBUS_ENOMEM,
-                     "%s were asked for, but the daemon's memory limit is %s and %s are in use "
-                     "(see gradbusd --memory-limit)",
-                     text_of_size(bytes).chars, text_of_size(quota->limit_bytes).chars,
-                     text_of_size(quota->used_bytes).chars);
-    quota->used_bytes += bytes;
-    *charge = (struct charge){quota, bytes};
-    return 0;
-}
-
-void charge_release(struct charge *charge) {
-    if (charge->quota)
-        charge->quota->used_bytes -= charge->bytes;
-    *charge = (struct charge){0};
-}
 
 static int check(uint64_t bytes, struct memory_room room, const char *whose) {
     /* Page tables, and the processes themselves, need some too. */
@@ -39,17 +14,17 @@ static int check(uint64_t bytes, struct memory_room room, const char *whose) {
                  whose, text_of_size(room.limit_bytes).chars);
 }
 
-int quota_check_room(uint64_t bytes) {
+int room_check(uint64_t bytes) {
     int status = check(bytes, resources_cgroup_memory(), "the daemon's cgroup memory limit");
     return status < 0 ? status : check(bytes, resources_machine_memory(), "the machine's memory");
 }
 
-int paid_segment_init(struct paid_segment *paid, struct quota *quota, const char *label,
+int paid_segment_init(struct paid_segment *paid, struct payer *payer, const char *label,
                       size_t bytes, gradbus_backing backing) {
     *paid = (struct paid_segment){.segment = SEGMENT_NONE};
-    int status = quota_charge(quota, bytes, &paid->charge);
+    int status = charge_block(&paid->charge, payer, RESOURCE_MEMORY, bytes);
     if (status == 0)
-        status = quota_check_room(bytes);
+        status = room_check(bytes);
     if (status == 0)
         status = segment_create(&paid->segment, label, bytes, backing);
     if (status == 0)

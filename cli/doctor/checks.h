@@ -1,0 +1,26 @@
+/* The doctor's checks. Each reports one finding or more. */
+#pragma once
+
+#include "base/macros.h"
+#include "cli/monitor/fields.h"
+
+enum health { HEALTH_OK, HEALTH_SKIP, HEALTH_WARN, HEALTH_FAIL };
+
+void finding(enum health health, const char *topic, const char *format, ...) PRINTF_LIKE(3, 4);
+/* For the last finding. */
+void remedy(const char *format, ...) PRINTF_LIKE(1, 2);
+
+void check_daemons(const json_t *census);
+void check_io_uring(const json_t *census);
+void check_huge_pages(void);
+void check_limits(const json_t *census);
+void check_cpu_quota(const json_t *census);
+/* The driver, peer access, MPS and NCCL. */
+void check_gpus(const json_t *census, bool is_in_cluster);
+void check_ucx(bool is_in_cluster);
+void check_coordinator(const json_t *census);
+
+/* Declares `name` for each daemon that has answered. */
+#define FOR_EACH_DAEMON(name, census)     \
+    FOR_EACH_AT (name, census, "daemons") \
+        if (!has_field(name, "error"))

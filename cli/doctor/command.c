@@ -1,0 +1,85 @@
+/* `gradbus doctor`: runs the checks, and prints what they find. */
+#include <getopt.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/environment.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/doctor/checks.h"
+#include "cli/monitor/census.h"
+
+enum { DRIVER_PATIENCE_S = 120 };
+
+static const char usage[] =
+    "Usage: gradbus doctor [--socket PATH]\n"
+    "Check this node's set-up, and say what to do about each problem. It exits with 1\n"
+    "if something cannot work, and with 0 if there are only warnings.\n";
+
+static const struct option flags[] = {
+    {"socket", required_argument, NULL, 's'}, {"help", no_argument, NULL, 'h'}, {NULL, 0, NULL, 0}};
+
+static bool has_failure;
+
+PRINTF_LIKE(3, 0)
+static void print_line(const char *mark, const char *topic, const char *format, va_list arguments) {
+    char text[2 * ERROR_TEXT_BYTES];
+    char inert[4 * ERROR_TEXT_BYTES];
+    vsnprintf(text, sizeof text, format, arguments);
+    text_defuse(inert, text, sizeof inert);
+    printf("%-5s %-12s %s\n", mark, topic, inert);
+    fflush(stdout);
+}
+
+void finding(enum health health, const char *topic, const char *format, ...) {
+    static const char *const marks[] = {"ok", "skip", "warn", "FAIL"};
+    has_failure |= health == HEALTH_FAIL;
+    va_list arguments;
+    va_start(arguments, format);
+    print_line(marks[health], topic, format, arguments);
+    va_end(arguments);
+}
+
+void remedy(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    print_line("", "     remedy:", format, arguments);
+    va_end(arguments);
+}
+
+static void on_hung_driver(UNUSED int number) {
+    static const char text[] =
+        "FAIL  driver       it does not answer\n"
+        "           remedy: look for Xid errors in dmesg; the GPU may need a reset\n";
+    UNUSED ssize_t written = write(STDOUT_FILENO, text, sizeof text - 1);
+    _exit(EXIT_FAILURE);
+}
+
+int command_doctor(int argc, char **argv) {
+    struct census_options options = {0};
+    for (int flag = 0; flag >= 0;) {
+        flag = getopt_long(argc, argv, ":h", flags, NULL);
+        if (flag == 'h')
+            return command_help(usage);
+        if (census_take_flag(&options, flag, argv) < 0)
+            return command_refuse("doctor");
+    }
+    CLEANUP_JSON json_t *census = census_take(&options);
+    bool is_in_cluster = environment_text("GRADBUS_COORDINATOR") != NULL;
+    FOR_EACH_AT (daemon, census, "daemons")
+        is_in_cluster |= has_field(daemon, "cluster");
+    check_daemons(census);
+    check_io_uring(census);
+    check_huge_pages();
+    check_limits(census);
+    check_cpu_quota(census);
+    signal(SIGALRM, on_hung_driver);
+    alarm(DRIVER_PATIENCE_S);
+    check_gpus(census, is_in_cluster);
+    alarm(0);
+    check_ucx(is_in_cluster);
+    check_coordinator(census);
+    return has_failure ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,152 @@
+/* Checks of the daemons, and of what the kernel allows them and this process. */
+#include <linux/io_uring.h>
+#include <sched.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include "base/cleanup.h"
+#include "base/resources.h"
+#include "base/version.h"
+#include "cli/doctor/checks.h"
+#include "cli/monitor/words.h"
+#include "shm/launch.h"
+#include "shm/segment.h"
+
+enum { ENOUGH_DESCRIPTORS = 4096 };
+
+#define ENOUGH_LOCKED_BYTES GIB
+
+void check_daemons(const json_t *census) {
+    FOR_EACH_AT (daemon, census, "daemons") {
+        if (has_field(daemon, "error")) {
+            finding(HEALTH_FAIL, "daemon", "at %s: %s", text_at(daemon, "socket"),
+                    text_at(daemon, "error"));
+            remedy("see 'systemctl status gradbus' and 'journalctl -u gradbus'; restart it, or "
+                   "unset GRADBUS_SOCKET");
+            continue;
+        }
+        bool is_same = strcmp(text_at(daemon, "release"), VERSION_TEXT) == 0;
+        finding(is_same ? HEALTH_OK : HEALTH_WARN, "daemon", "gradbusd %s (pid %lld) answers at %s",
+                text_at(daemon, "release"), integer_at(daemon, "pid"), text_at(daemon, "socket"));
+        if (!is_same)
+            remedy("this command is " VERSION_TEXT
+                   "; if a job needs what only one of them has, upgrade the other");
+    }
+    if (count_at(census, "daemons"))
+        return;
+    char path[PATH_MAX];
+    if (launch_locate_daemon(path)) {
+        finding(HEALTH_OK, "daemon", "none is running, so each job will start %s for itself", path);
+        return;
+    }
+    finding(HEALTH_FAIL, "daemon", "none is running, and there is no %s to start", path);
+    remedy("install gradbus again, or name the program in GRADBUS_DAEMON");
+}
+
+void check_io_uring(const json_t *census) {
+    bool has_asked = false;
+    bool lacks_it = false;
+    FOR_EACH_DAEMON (daemon, census) {
+        bool has_it = strcmp(text_at(daemon, "loop"), "io_uring") == 0;
+        finding(has_it ? HEALTH_OK : HEALTH_WARN, "io_uring", "the daemon (pid %lld) runs on %s",
+                integer_at(daemon, "pid"), text_at(daemon, "loop"));
+        has_asked = true;
+        lacks_it |= !has_it;
+    }
+    if (!has_asked) {
+        CLEANUP_CLOSE int fd = (int)syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){0});
+        lacks_it = fd < 0;
+        finding(lacks_it ? HEALTH_WARN : HEALTH_OK, "io_uring", "%s",
+                lacks_it ? strerror(errno) : "available");
+    }
+    if (lacks_it)
+        remedy("epoll serves as well; for io_uring, allow it in the seccomp profile and set "
+               "kernel.io_uring_disabled=0");
+}
+
+void check_huge_pages(void) {
+    struct segment segment = SEGMENT_NONE;
+    bool has_them =
+        segment_create(&segment, "gradbus-doctor", HUGE_PAGE_BYTES, GRADBUS_BACKING_MEMFD) == 0 &&
+        segment_prefer_huge_pages(&segment, 0, HUGE_PAGE_BYTES);
+    segment_deinit(&segment);
+    finding(has_them ? HEALTH_OK : HEALTH_WARN, "huge pages", "shared memory %s",
+            has_them ? "gets them" : "gets none, so large operations are slower");
+    if (!has_them)
+        remedy("they need Linux 6.1, free memory, and a "
+               "/sys/kernel/mm/transparent_hugepage/shmem_enabled other than deny");
+}
+
+static bool check_process_limits(const char *whose, double descriptors, double locked_bytes) {
+    bool has_few = descriptors < ENOUGH_DESCRIPTORS;
+    bool cannot_pin =
+        locked_bytes < (double)ENOUGH_LOCKED_BYTES && access("/dev/infiniband", F_OK) == 0;
+    if (has_few) {
+        finding(HEALTH_WARN, "limits", "%s may open only %.0f descriptors", whose, descriptors);
+        remedy("raise ulimit -n, or LimitNOFILE= in the unit, to %d or more", ENOUGH_DESCRIPTORS);
+    }
+    if (cannot_pin) {
+        finding(HEALTH_WARN, "limits", "%s may lock only %s, and RDMA needs more", whose,
+                text_of_size((uint64_t)locked_bytes).chars);
+        remedy("set ulimit -l unlimited, or LimitMEMLOCK=infinity in the unit");
+    }
+    return has_few || cannot_pin;
+}
+
+static bool check_use(const json_t *owner, const char *whose, const char *key,
+                      const char *setting) {
+    const json_t *use = json_object_get(owner, key);
+    if (!number_at(use, "limit") || number_at(use, "used") < 0.9 * number_at(use, "limit"))
+        return false;
+    finding(HEALTH_WARN, "limits", "%s has %s at %s", whose, key, brief_use(owner, key).chars);
+    remedy("end a job, or raise %s in the daemon's configuration and reload it", setting);
+    return true;
+}
+
+static double limit_at(const json_t *daemon, const char *key) {
+    const json_t *limits = json_object_get(daemon, "limits");
+    return has_field(limits, key) ? number_at(limits, key) : (double)UINT64_MAX;
+}
+
+void check_limits(const json_t *census) {
+    static const char *const keys[] = {"host_memory", "gpu_memory", "connections", "groups",
+                                       "descriptors"};
+    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
+    struct rlimit locked = files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    getrlimit(RLIMIT_MEMLOCK, &locked);
+    bool is_short =
+        !count_at(census, "daemons") &&
+        check_process_limits("a job's own daemon", (double)files.rlim_max, (double)locked.rlim_cur);
+    FOR_EACH_DAEMON (daemon, census) {
+        is_short |= check_process_limits("the daemon", limit_at(daemon, "descriptors"),
+                                         limit_at(daemon, "locked_bytes"));
+        is_short |= check_use(daemon, "the daemon", "host_memory", "memory-limit");
+        FOR_EACH_AT (user, daemon, "users")
+            for (size_t index = 0; index < ARRAY_LENGTH(keys); index++)
+                is_short |= check_use(user, text_at(user, "user"), keys[index], "the quota");
+    }
+    if (!is_short)
+        finding(HEALTH_OK, "limits", "descriptors, locked memory and quotas leave room");
+}
+
+static bool check_quota_of(const char *whose, double quota, long cpus) {
+    if (quota >= (double)cpus)
+        return false;
+    finding(HEALTH_WARN, "CPU quota",
+            "%s may use only %.0f of %ld CPUs, and is throttled beyond that", whose, quota, cpus);
+    remedy("give it whole CPUs (cpuset, AllowedCPUs=) in place of a quota (--cpus, CPUQuota=)");
+    return true;
+}
+
+void check_cpu_quota(const json_t *census) {
+    cpu_set_t allowed;
+    long cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                    : sysconf(_SC_NPROCESSORS_ONLN);
+    bool has_quota = check_quota_of("this process", resources_cpu_quota(), cpus);
+    FOR_EACH_DAEMON (daemon, census)
+        has_quota |= check_quota_of("the daemon", limit_at(daemon, "cpu_quota"), cpus);
+    if (!has_quota)
+        finding(HEALTH_OK, "CPU quota", "none is below the %ld CPUs at hand", cpus);
+}

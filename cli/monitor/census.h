@@ -1,0 +1,29 @@
+/* All that this user may see of the node's daemons and of ended jobs, as `gradbus status --json`
+ * prints it. Every string in it is inert. */
+#pragma once
+
+#include <stdint.h>
+
+#include "cli/monitor/fields.h"
+
+/* The flags that all of the monitor's commands take. */
+#define CENSUS_FLAGS                                                                   \
+    {"socket", required_argument, NULL, 's'}, {"job", required_argument, NULL, 'j'}, { \
+        "help", no_argument, NULL, 'h'                                                 \
+    }
+#define CENSUS_USAGE                                       \
+    "  --job NAME     only the job with that name or id\n" \
+    "  --socket PATH  only that daemon (default: $GRADBUS_SOCKET, or every daemon)\n"
+
+struct census_options {
+    const char *socket, *job; /* or NULL */
+    uint32_t wants;           /* as in a wire_query */
+    bool is_hurried;          /* it gives slow daemons little time */
+};
+
+/* Takes getopt's answer. Fails if that is none of those flags, or no flag at all. */
+int census_take_flag(struct census_options *options, int flag, char **argv);
+
+/* A daemon that cannot be asked is listed with an "error". */
+json_t *census_take(const struct census_options *options);
+bool census_has_errors(const json_t *census);

@@ -1,0 +1,81 @@
+#include "cli/monitor/query.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "shm/endpoint.h"
+#include "shm/wire.h"
+
+/* Root also asks daemons that other users have started, which may be anything. */
+#define MOST_SURVEY_BYTES (256 * MIB)
+
+static ssize_t receive(int fd, void *message, size_t capacity, uint64_t deadline_ns) {
+    for (int resets = 0; clock_now_ns() < deadline_ns;) {
+        ssize_t bytes = wire_receive(fd, message, capacity, NULL);
+        /* A daemon that refuses outright has closed already, but left its reason to be read. */
+        if (bytes != -EAGAIN && (bytes != -ECONNRESET || resets++))
+            return bytes > (ssize_t)capacity ? -EMSGSIZE : bytes;
+        poll(&(struct pollfd){fd, POLLIN}, 1, clock_ms_until(deadline_ns));
+    }
+    return -ETIMEDOUT;
+}
+
+static int explain_silence(uint64_t patience_ns) {
+    return ERROR(GRADBUS_ETIMEOUT, "it did not answer in %g s; is it stopped?",
+                 ns_to_seconds(patience_ns));
+}
+
+static int greet(int fd, uint32_t wants, uint64_t patience_ns) {
+    const struct wire_query query = {{WIRE_MAGIC, WIRE_VERSION_MONITOR, WIRE_VERSION, ""}, wants};
+    wire_send(fd, &query, sizeof query, NULL);
+    struct wire_welcome welcome = {0};
+    ssize_t bytes = receive(fd, &welcome, sizeof welcome, clock_now_ns() + patience_ns);
+    if (bytes == -ETIMEDOUT)
+        return explain_silence(patience_ns);
+    if (bytes <= 0 && bytes != -EMSGSIZE)
+        return ERROR(GRADBUS_EDAEMON_LOST, "it closed the connection");
+    if (bytes != sizeof welcome || welcome.magic != WIRE_MAGIC)
+        return ERROR(GRADBUS_EPROTOCOL, "what listens there is not gradbusd");
+    if (welcome.newest_version < WIRE_VERSION_MONITOR)
+        return ERROR(GRADBUS_EUNSUPPORTED,
+                     "it (pid %d) is too old for the monitor; upgrade and restart it", welcome.pid);
+    if (welcome.status < 0)
+        return ERROR(GRADBUS_EDENIED, "it refused: %.*s", (int)sizeof welcome.text, welcome.text);
+    return 0;
+}
+
+static int read_survey(int fd, uint64_t patience_ns, json_t **survey) {
+    CLEANUP_FREE char *text = NULL;
+    size_t length = 0;
+    uint64_t deadline_ns = clock_now_ns() + patience_ns;
+    for (ssize_t bytes = 1; bytes > 0 && length < MOST_SURVEY_BYTES;
+         length += (size_t)MAX(bytes, 0)) {
+        char *longer = realloc(text, length + WIRE_SURVEY_BYTES);
+        if (!longer)
+            return ERROR_NO_MEMORY();
+        text = longer;
+        bytes = receive(fd, text + length, WIRE_SURVEY_BYTES, deadline_ns);
+        if (bytes == -ETIMEDOUT)
+            return explain_silence(patience_ns);
+    }
+    *survey = json_loadb(text, length, 0, NULL);
+    return *survey ? 0 : ERROR(GRADBUS_EDAEMON_LOST, "its answer broke off");
+}
+
+int query_daemon(const char *address, uint32_t wants, uint64_t patience_ns, json_t **survey,
+                 uint32_t *owner) {
+    *survey = NULL;
+    CLEANUP_CLOSE int fd = endpoint_connect(address, patience_ns);
+    if (fd < 0) {
+        int status = ERROR_SYSTEM(-fd, "cannot connect");
+        return fd == -ENOENT || fd == -ECONNREFUSED || fd == -ENOTDIR ? GRADBUS_EDAEMON_LOST
+                                                                      : status;
+    }
+    struct ucred peer = {.uid = (uid_t)-1};
+    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    *owner = peer.uid;
+    int status = greet(fd, wants, patience_ns);
+    return status < 0 ? status : read_survey(fd, patience_ns, survey);
+}

@@ -1,0 +1,196 @@
+/* `gradbus status`: the census, once, as text or JSON. */
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/commands.h"
+#include "cli/monitor/census.h"
+#include "cli/monitor/words.h"
+#include "shm/wire.h"
+
+enum { MOST_ENDED = 5, MOST_GROUPS = 8 };
+
+static const char usage[] =
+    "Usage: gradbus status [OPTION]...\n"
+    "Show this node's jobs, what a stuck one waits for, and how recent ones ended.\n"
+    "\n"
+    "  --json         print everything as JSON\n"
+    "  --all          leave no group or ended job out of the text\n" CENSUS_USAGE;
+
+static const struct option flags[] = {{"json", no_argument, NULL, 'J'},
+                                      {"all", no_argument, NULL, 'a'},
+                                      CENSUS_FLAGS,
+                                      {NULL, 0, NULL, 0}};
+
+struct page {
+    double now_s;
+    bool shows_all;
+};
+
+static void print_process(const json_t *process) {
+    printf("%s, pid %lld, %s", has_field(process, "name") ? text_at(process, "name") : "?",
+           integer_at(process, "pid"), text_at(process, "state"));
+}
+
+static void print_last_operations(const json_t *group) {
+    FOR_EACH_AT (operation, group, "last_operations") {
+        printf("      %s #%lld", text_at(operation, "operation"), integer_at(operation, "number"));
+        if (integer_at(operation, "channel"))
+            printf(" on channel %lld", integer_at(operation, "channel"));
+        if (has_field(operation, "type"))
+            printf(", %lld %s", integer_at(operation, "count"), text_at(operation, "type"));
+        printf(": %s", text_at(operation, "outcome"));
+        FOR_EACH_AT (rank, operation, "missing")
+            printf(rank_index ? ", %lld" : ", without rank %lld", json_integer_value(rank));
+        putchar('\n');
+    }
+}
+
+static void print_group(const json_t *group, bool has_trouble) {
+    const json_t *latency = json_object_get(group, "latency_s");
+    printf("    group \"%s\": %lld ranks", group_title(group).chars, integer_at(group, "size"));
+    if (integer_at(group, "nodes") > 1)
+        printf(" on %lld nodes", integer_at(group, "nodes"));
+    printf(", %lld operations", integer_at(group, "operations"));
+    if (json_is_object(latency))
+        printf(", p50 %s, p99 %s", brief_time(number_at(latency, "p50")).chars,
+               brief_time(number_at(latency, "p99")).chars);
+    if (!has_field(group, "ending"))
+        printf(", waiting %.0f%% of the time", 100 * number_at(group, "waiting"));
+    putchar('\n');
+    if (has_trouble)
+        print_last_operations(group);
+    if (has_field(group, "ending"))
+        return;
+    FOR_EACH_AT (rank, group, "ranks") {
+        printf("      rank %lld (", integer_at(rank, "rank"));
+        print_process(rank);
+        printf(") causes %.0f%% of the waiting\n", 100 * number_at(rank, "wait_share"));
+    }
+    if (integer_at(group, "nodes") > 1)
+        printf("      other nodes and the network cause %.0f%%\n",
+               100 * number_at(group, "other_nodes_wait_share"));
+}
+
+static void print_accumulator(const json_t *accumulator) {
+    printf("    accumulator \"%s\": %lld members, round %lld, version %lld\n",
+           text_at(accumulator, "name"), integer_at(accumulator, "size"),
+           integer_at(accumulator, "round"), integer_at(accumulator, "version"));
+    FOR_EACH_AT (member, accumulator, "members") {
+        printf("      member \"%s\" (", text_at(member, "member"));
+        print_process(member);
+        printf("): %s, %lld counted, %lld late\n", text_at(member, "stage"),
+               integer_at(member, "counted"), integer_at(member, "late"));
+    }
+}
+
+/* Of an ended job's groups, those that say why; of a live one's, those that are in use. */
+static bool is_telling(const json_t *job, const json_t *group) {
+    if (has_field(group, "failure"))
+        return count_at(group, "last_operations") > 0;
+    return !has_field(job, "ended") && !has_field(group, "ending") && !has_field(group, "pair");
+}
+
+static void print_job(const json_t *job, const struct page *page) {
+    const json_t *failure = json_object_get(job, "failure");
+    bool has_trouble = json_is_object(failure) || count_at(job, "stalls") || page->shows_all;
+    printf("  job \"%s\" of %s: ", text_at(job, "name"), text_at(job, "user"));
+    if (has_field(job, "ended"))
+        printf("%s on node %s %s ago, after %s", json_is_object(failure) ? "FAILED" : "ended",
+               text_at(job, "node"), brief_time(page->now_s - number_at(job, "ended")).chars,
+               brief_time(number_at(job, "ended") - number_at(job, "started")).chars);
+    else
+        printf("%s, started %s ago, host memory %s, GPU memory %s",
+               count_at(job, "stalls") ? "STALLED" : "running",
+               brief_time(page->now_s - number_at(job, "started")).chars,
+               brief_bytes(number_at(job, "host_memory")).chars,
+               brief_bytes(number_at(job, "gpu_memory")).chars);
+    printf(", %lld operations", integer_at(job, "operations"));
+    printf(integer_at(job, "rounds") ? ", %lld rounds\n" : "\n", integer_at(job, "rounds"));
+    FOR_EACH_AT (stall, job, "stalls")
+        printf("    %s.\n", text_at(stall, "text"));
+    if (json_is_object(failure))
+        printf("    %s: %s.\n", text_at(failure, "status"), text_at(failure, "text"));
+    if (has_field(failure, "stall"))
+        printf("    By then %s.\n", text_at(json_object_get(failure, "stall"), "text"));
+    size_t shown = 0;
+    FOR_EACH_AT (group, job, "groups")
+        if (page->shows_all || (is_telling(job, group) && shown++ < MOST_GROUPS))
+            print_group(group, has_trouble);
+    if (shown > MOST_GROUPS)
+        printf("    and %zu more groups, which --all shows\n", shown - MOST_GROUPS);
+    FOR_EACH_AT (accumulator, job, "accumulators")
+        print_accumulator(accumulator);
+}
+
+static void print_daemon(const json_t *daemon, const struct page *page) {
+    if (has_field(daemon, "error")) {
+        printf("The daemon at %s cannot be asked: %s\n", text_at(daemon, "socket"),
+               text_at(daemon, "error"));
+        return;
+    }
+    printf("gradbusd %s on node %s, pid %lld, at %s: up %s, host memory %s\n",
+           text_at(daemon, "release"), text_at(daemon, "node"), integer_at(daemon, "pid"),
+           text_at(daemon, "socket"), brief_time(page->now_s - number_at(daemon, "started")).chars,
+           brief_use(daemon, "host_memory").chars);
+    const json_t *cluster = json_object_get(daemon, "cluster");
+    size_t links = 0;
+    FOR_EACH_AT (link, cluster, "links")
+        links += has_field(link, "is_up");
+    if (json_is_object(cluster))
+        printf("  cluster: %s; links to other nodes: %zu\n",
+               has_field(cluster, "trouble") ? text_at(cluster, "trouble") : "admitted", links);
+    FOR_EACH_AT (user, daemon, "users")
+        if (!has_field(daemon, "is_private"))
+            printf("  user %s: host memory %s, GPU memory %s, connections %s, groups %s\n",
+                   text_at(user, "user"), brief_use(user, "host_memory").chars,
+                   brief_use(user, "gpu_memory").chars, brief_use(user, "connections").chars,
+                   brief_use(user, "groups").chars);
+    FOR_EACH_AT (job, daemon, "jobs")
+        print_job(job, page);
+    if (!count_at(daemon, "jobs"))
+        puts("  no jobs");
+}
+
+static void print_text(const json_t *census, bool shows_all) {
+    const struct page page = {number_at(census, "time"), shows_all};
+    FOR_EACH_AT (daemon, census, "daemons")
+        print_daemon(daemon, &page);
+    if (!count_at(census, "daemons"))
+        puts("No daemon is running.");
+    size_t shown[2] = {0}; /* by whether they failed */
+    size_t left_out = 0;
+    FOR_EACH_AT (job, census, "ended") {
+        if (!job_index)
+            puts("\nRecently ended:");
+        if (shows_all || shown[has_field(job, "failure")]++ < MOST_ENDED)
+            print_job(job, &page);
+        else
+            left_out++;
+    }
+    if (left_out)
+        printf("  and %zu more, which --all shows\n", left_out);
+}
+
+int command_status(int argc, char **argv) {
+    struct census_options options = {.wants = QUERY_ENDED};
+    bool wants_json = false;
+    bool shows_all = false;
+    for (int flag = 0; flag >= 0;) {
+        flag = getopt_long(argc, argv, ":h", flags, NULL);
+        if (flag == 'h')
+            return command_help(usage);
+        wants_json |= flag == 'J';
+        shows_all |= flag == 'a';
+        if (flag != 'J' && flag != 'a' && census_take_flag(&options, flag, argv) < 0)
+            return command_refuse("status");
+    }
+    CLEANUP_JSON json_t *census = census_take(&options);
+    if (wants_json) {
+        json_dumpf(census, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(16));
+        putchar('\n');
+    } else {
+        print_text(census, shows_all);
+    }
+    return fflush(stdout) != 0 || census_has_errors(census) ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,7 @@
+/* What stands above the table: the daemons, and each user's share of them against their quota. */
+#pragma once
+
+#include "cli/monitor/fields.h"
+#include "cli/monitor/top/sheet.h"
+
+void banner_draw(json_t *census, struct sheet *sheet);

@@ -1,0 +1,16 @@
+/* The terminal, through ncursesw: it shows a census, and takes keys. */
+#pragma once
+
+#include "cli/monitor/top/table.h"
+
+struct screen {
+    struct layout layout;
+    int scroll;
+    bool shows_help;
+};
+
+int screen_open(void);
+void screen_close(void);
+/* Draws it, and again after each key or resize, until the deadline. False once it is time to quit.
+ */
+bool screen_show(struct screen *screen, json_t *census, uint64_t deadline_ns);

@@ -1,0 +1,25 @@
+/* Lays a census with its trends out as a tree of jobs, groups and ranks. */
+#pragma once
+
+#include "cli/monitor/fields.h"
+#include "cli/monitor/top/sheet.h"
+
+enum order {
+    ORDER_BYTES,
+    ORDER_OPS,
+    ORDER_LATENCY,
+    ORDER_WAIT,
+    ORDER_MEMORY,
+    ORDER_NAME,
+    ORDER_COUNT
+};
+
+extern const char *const order_names[ORDER_COUNT];
+
+struct layout {
+    enum order order;
+    bool is_reversed, hides_ranks;
+};
+
+/* It sorts the census. */
+void table_draw(json_t *census, const struct layout *layout, struct sheet *sheet);

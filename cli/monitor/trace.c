@@ -1,0 +1,240 @@
+/* `gradbus trace`: the flight recorder in Chrome's trace format. A job on a node is a process, and
+ * each rank's side of a channel a thread. */
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/commands.h"
+#include "cli/monitor/census.h"
+#include "cli/monitor/words.h"
+#include "shm/wire.h"
+
+#define DEFAULT_FILE "gradbus-trace.json"
+
+enum { TRACE_VERSION = 1 };
+
+static const char usage[] =
+    "Usage: gradbus trace [OPTION]...\n"
+    "Write the last operations of the running jobs, and of the last to have ended, as a\n"
+    "trace for https://ui.perfetto.dev.\n"
+    "\n"
+    "  -o, --output FILE  (default: standard output, or in place of a terminal " DEFAULT_FILE
+    ")\n" CENSUS_USAGE;
+
+static const struct option flags[] = {
+    {"output", required_argument, NULL, 'o'}, CENSUS_FLAGS, {NULL, 0, NULL, 0}};
+
+struct trace {
+    json_t *events;
+    json_int_t origin_ns;
+    int process, thread;
+    json_int_t free_ns; /* the thread's last slice ends here */
+};
+
+static json_t *add_event(struct trace *trace, const char *phase, json_t *name) {
+    json_t *event = json_pack("{s:s, s:o, s:i, s:i}", "ph", phase, "name", name, "pid",
+                              trace->process, "tid", trace->thread);
+    json_array_append_new(trace->events, event);
+    return event;
+}
+
+static void add_name(struct trace *trace, const char *kind, json_t *name) {
+    json_object_set_new(add_event(trace, "M", json_string(kind)), "args",
+                        json_pack("{s:o}", "name", name));
+}
+
+static json_t *microseconds(json_int_t ns) {
+    return json_real((double)ns / 1000);
+}
+
+static json_t *add_at(struct trace *trace, const char *phase, json_t *name, json_int_t ns) {
+    json_t *event = add_event(trace, phase, name);
+    json_object_set_new(event, "ts", microseconds(ns - trace->origin_ns));
+    return event;
+}
+
+static json_t *add_slice(struct trace *trace, const char *category, json_t *name,
+                         json_int_t from_ns, json_int_t to_ns) {
+    json_t *event = add_at(trace, "X", name, from_ns);
+    json_object_set_new(event, "dur", microseconds(to_ns - from_ns));
+    json_object_set_new(event, "cat", json_string(category));
+    return event;
+}
+
+static void add_phase(struct trace *trace, const char *name, json_int_t until_ns,
+                      json_int_t end_ns) {
+    until_ns = MIN(until_ns, end_ns);
+    if (until_ns > trace->free_ns)
+        add_slice(trace, "phase", json_string(name), trace->free_ns, until_ns);
+    trace->free_ns = MAX(trace->free_ns, until_ns);
+}
+
+/* Slices must nest, so one that was queued starts when the one before has ended. */
+static void add_operation(struct trace *trace, const json_t *group, const json_t *operation,
+                          size_t seat) {
+    json_t *call = json_object_get(operation, "call");
+    json_int_t arrival_ns =
+        json_integer_value(json_array_get(json_object_get(operation, "arrivals_ns"), seat));
+    if (!arrival_ns)
+        return;
+    json_int_t end_ns = integer_at(operation, "ended_ns");
+    end_ns = end_ns ? end_ns : integer_at(json_object_get(group, "record"), "until_ns");
+    json_int_t agreed_ns =
+        integer_at(operation, "agreed_ns") ? integer_at(operation, "agreed_ns") : end_ns;
+    json_int_t complete_ns = 0;
+    FOR_EACH_AT (other, operation, "arrivals_ns")
+        complete_ns =
+            MAX(complete_ns, json_integer_value(other) ? json_integer_value(other) : end_ns);
+    trace->free_ns = MAX(trace->free_ns, arrival_ns);
+    end_ns = MAX(end_ns, trace->free_ns);
+    json_t *name = json_sprintf("%s #%lld", text_at(call, "operation"), integer_at(call, "number"));
+    json_object_set(add_slice(trace, "operation", name, trace->free_ns, end_ns), "args", call);
+    json_t *arrival = add_at(trace, "i", json_string("arrival"), arrival_ns);
+    json_object_update_new(arrival, json_pack("{s:s, s:s, s:{s:I}}", "s", "t", "cat", "arrival",
+                                              "args", "number", integer_at(call, "number")));
+    bool spans_nodes = integer_at(group, "nodes") > 1;
+    add_phase(trace, "wait", complete_ns, end_ns);
+    add_phase(trace, "wait for other nodes", agreed_ns, end_ns);
+    add_phase(trace, "local reduction",
+              spans_nodes ? agreed_ns + integer_at(operation, "work_ns") : end_ns, end_ns);
+    add_phase(trace, "network", end_ns, end_ns);
+}
+
+/* A pair has a lane for each direction of a channel. */
+static void name_thread(struct trace *trace, const json_t *group, const json_t *rank,
+                        const json_t *operation) {
+    struct text lane = {0};
+    json_int_t channel = integer_at(json_object_get(operation, "call"), "channel");
+    if (channel)
+        text_append(&lane, ", channel %lld", channel);
+    if (has_field(group, "pair"))
+        text_append(&lane, ", from rank %lld",
+                    json_integer_value(json_array_get(json_object_get(group, "pair"),
+                                                      (size_t)integer_at(operation, "lane") % 2)));
+    trace->thread++;
+    trace->free_ns = 0;
+    add_name(trace, "thread_name",
+             json_sprintf("%s%s: rank %lld (%s, pid %lld)", group_title(group).chars, lane.chars,
+                          integer_at(rank, "rank"), text_at(rank, "name"),
+                          integer_at(rank, "pid")));
+}
+
+static void add_group(struct trace *trace, const json_t *group) {
+    const json_t *record = json_object_get(group, "record");
+    FOR_EACH_AT (rank, group, "ranks") {
+        json_int_t lane = -1;
+        FOR_EACH_AT (operation, record, "operations") {
+            if (integer_at(operation, "lane") != lane)
+                name_thread(trace, group, rank, operation);
+            lane = integer_at(operation, "lane");
+            add_operation(trace, group, operation, rank_index);
+        }
+    }
+}
+
+static void add_job(struct trace *trace, const json_t *job) {
+    trace->process = ++trace->thread;
+    add_name(trace, "process_name",
+             json_sprintf("job %s on %s", text_at(job, "name"), text_at(job, "node")));
+    const json_t *failure = json_object_get(job, "failure");
+    if (json_is_object(failure)) {
+        json_t *event = add_at(trace, "i", json_string(text_at(failure, "status")),
+                               (json_int_t)(number_at(failure, "time") * 1e9));
+        json_object_update_new(event, json_pack("{s:s, s:s, s:{s:s}}", "s", "p", "cat", "failure",
+                                                "args", "text", text_at(failure, "text")));
+    }
+    FOR_EACH_AT (group, job, "groups")
+        add_group(trace, group);
+}
+
+/* 0 if it has no operation. */
+static json_int_t first_arrival_ns(const json_t *job) {
+    json_int_t first_ns = 0;
+    FOR_EACH_AT (group, job, "groups")
+        FOR_EACH_AT (operation, json_object_get(group, "record"), "operations")
+            FOR_EACH_AT (arrival, operation, "arrivals_ns")
+                if (json_integer_value(arrival) &&
+                    (!first_ns || json_integer_value(arrival) < first_ns))
+                    first_ns = json_integer_value(arrival);
+    return first_ns;
+}
+
+/* Each node of a rehearsed cluster has its part of the last job to have ended. */
+static json_t *choose_jobs(const json_t *census) {
+    json_t *jobs = json_array();
+    FOR_EACH_AT (daemon, census, "daemons")
+        FOR_EACH_AT (job, daemon, "jobs")
+            if (first_arrival_ns(job))
+                json_array_append(jobs, job);
+    const json_t *last = NULL;
+    FOR_EACH_AT (job, census, "ended") {
+        if (!first_arrival_ns(job))
+            continue;
+        last = last ? last : job;
+        if (strcmp(text_at(job, "name"), text_at(last, "name")) == 0 &&
+            integer_at(job, "uid") == integer_at(last, "uid") &&
+            number_at(job, "ended") >= number_at(last, "started"))
+            json_array_append(jobs, job);
+    }
+    return json_pack("{s:o}", "jobs", jobs);
+}
+
+static json_t *make_trace(const json_t *chosen) {
+    struct trace trace = {json_array(), INT64_MAX};
+    FOR_EACH_AT (job, chosen, "jobs") {
+        json_int_t first_ns = first_arrival_ns(job);
+        json_int_t failed_ns =
+            (json_int_t)(number_at(json_object_get(job, "failure"), "time") * 1e9);
+        trace.origin_ns = MIN(trace.origin_ns, failed_ns ? MIN(first_ns, failed_ns) : first_ns);
+    }
+    FOR_EACH_AT (job, chosen, "jobs")
+        add_job(&trace, job);
+    return json_pack("{s:o, s:s, s:{s:i, s:o}}", "traceEvents", trace.events, "displayTimeUnit",
+                     "ns", "otherData", "gradbus_trace_version", TRACE_VERSION, "origin_unix_ns",
+                     json_sprintf("%lld", trace.origin_ns));
+}
+
+static int write_trace(const json_t *chosen, const char *path) {
+    if (!count_at(chosen, "jobs"))
+        return ERROR(GRADBUS_EINVAL,
+                     "no job that is running or has lately ended has an operation to show");
+    CLEANUP_JSON json_t *trace = make_trace(chosen);
+    bool is_file = path && strcmp(path, "-") != 0;
+    FILE *stream = is_file ? fopen(path, "we") : stdout;
+    bool has_failed =
+        !stream ||
+        json_dumpf(trace, stream, JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15)) < 0 ||
+        fputc('\n', stream) < 0;
+    has_failed |= stream && (is_file ? fclose : fflush)(stream) != 0;
+    if (has_failed)
+        return ERROR_SYSTEM(errno, "cannot write %s", is_file ? path : "the trace");
+    if (is_file)
+        fprintf(stderr, "Wrote %s; open it at https://ui.perfetto.dev\n", path);
+    return 0;
+}
+
+int command_trace(int argc, char **argv) {
+    struct census_options options = {.wants = QUERY_ENDED | QUERY_RECORDS};
+    const char *path = isatty(STDOUT_FILENO) ? DEFAULT_FILE : NULL;
+    for (int flag = 0; flag >= 0;) {
+        flag = getopt_long(argc, argv, ":ho:", flags, NULL);
+        if (flag == 'h')
+            return command_help(usage);
+        if (flag == 'o')
+            path = optarg;
+        else if (census_take_flag(&options, flag, argv) < 0)
+            return command_refuse("trace");
+    }
+    CLEANUP_JSON json_t *census = census_take(&options);
+    FOR_EACH_AT (daemon, census, "daemons")
+        if (has_field(daemon, "error"))
+            fprintf(stderr, "gradbus trace: the daemon at %s cannot be asked: %s\n",
+                    text_at(daemon, "socket"), text_at(daemon, "error"));
+    CLEANUP_JSON json_t *chosen = choose_jobs(census);
+    if (write_trace(chosen, path) == 0)
+        return census_has_errors(census) ? EXIT_FAILURE : EXIT_SUCCESS;
+    fprintf(stderr, "gradbus trace: %s\n", error_text());
+    return EXIT_FAILURE;
+}

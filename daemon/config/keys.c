@@ -1,0 +1,166 @@
+#include "daemon/config/keys.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/parse.h"
+#include "base/resources.h"
+#include "daemon/config/spelling.h"
+
+enum { DEFAULT_MOST_ENGINES = 16 };
+
+const char *const key_names[KEY_COUNT] = {
+    "socket",  "socket-mode", "memory-limit", "metrics",         "backing",
+    "engines", "loop",        "gpu-sharing",  "gpu-staging",     "node",
+    "listen",  "coordinator", "key-file",     "heartbeat-limit",
+};
+
+static const char *const backings[] = {"memfd", "posix"};
+static const char *const loops[] = {"auto", "io_uring", "epoll"};
+static const char *const sharings[] = {"auto", "ipc"};
+
+void keys_set_defaults(struct options *options) {
+    bool is_root = geteuid() == 0;
+    uint32_t cpus = resources_usable_cpus();
+    *options = (struct options){
+        .socket_mode = is_root ? 0666 : 0600,
+        .backing = GRADBUS_BACKING_MEMFD,
+        .engines = MIN(cpus, DEFAULT_MOST_ENGINES),
+        .memory_limit_bytes = resources_memory_limit() / 4 * 3,
+        .gpu_staging_bytes = 64 * MIB,
+        .heartbeat_limit_ns = 5 * NS_PER_S,
+    };
+    if (is_root || !endpoint_of_user_service(options->socket))
+        text_copy(options->socket, SYSTEM_SOCKET, ADDRESS_BYTES);
+}
+
+static int parse_path(const char *what, const char *text, char *path, size_t capacity) {
+    if (!*text || strlen(text) >= capacity)
+        return ERROR(GRADBUS_EINVAL, "%s takes 1 to %zu bytes", what, capacity - 1);
+    text_copy(path, text, capacity);
+    return 0;
+}
+
+static int parse_mode(const char *what, const char *text, uint32_t *mode) {
+    char *end;
+    unsigned long value = strtoul(text, &end, 8);
+    if (end == text || *end || value > 0777)
+        return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; it must be a mode such as 660", what, text);
+    *mode = (uint32_t)value;
+    return 0;
+}
+
+static int parse_staging(const char *what, const char *text, uint64_t *bytes) {
+    int status = parse_size(what, text, bytes);
+    if (status == 0 && (*bytes < 64 * KIB || *bytes > 4 * GIB))
+        return ERROR(GRADBUS_EINVAL, "%s must be from 64K to 4G", what);
+    *bytes = round_up(*bytes, 4 * KIB);
+    return status;
+}
+
+static int choose(const char *what, const char *text, const char *const *names, int count) {
+    int index = parse_choice(what, text, names, count);
+    if (index >= 0)
+        return index;
+    return ERROR(index, "%s; the nearest is %s", error_text(),
+                 names[spelling_nearest(text, names, (size_t)count)]);
+}
+
+int key_set(struct options *options, enum key_id key, const char *what, const char *value) {
+    struct cluster_options *cluster = &options->cluster;
+    int64_t number = 0;
+    int result = 0;
+    switch (key) {
+    case KEY_SOCKET:
+        return parse_path(what, value, options->socket, sizeof options->socket);
+    case KEY_SOCKET_MODE:
+        return parse_mode(what, value, &options->socket_mode);
+    case KEY_MEMORY_LIMIT:
+        result = parse_share(what, value, resources_memory_limit(), &options->memory_limit_bytes);
+        if (result == 0 && !options->memory_limit_bytes)
+            return ERROR(GRADBUS_EINVAL, "%s must be more than 0", what);
+        break;
+    case KEY_METRICS:
+        options->metrics = (struct host_port){0};
+        return strcasecmp(value, "off") == 0 ? 0
+                                             : host_port_parse(what, value, 0, &options->metrics);
+    case KEY_BACKING:
+        result = choose(what, value, backings, ARRAY_LENGTH(backings));
+        options->backing = result == 1 ? GRADBUS_BACKING_POSIX : GRADBUS_BACKING_MEMFD;
+        break;
+    case KEY_ENGINES:
+        result = parse_integer(what, value, 1, MAX_ENGINES, &number);
+        options->engines = (uint32_t)number;
+        break;
+    case KEY_LOOP:
+        result = choose(what, value, loops, ARRAY_LENGTH(loops));
+        options->loop = (enum loop_kind)MAX(result, 0);
+        break;
+    case KEY_GPU_SHARING:
+        result = choose(what, value, sharings, ARRAY_LENGTH(sharings));
+        options->shares_by_ipc = result == 1;
+        break;
+    case KEY_GPU_STAGING:
+        return parse_staging(what, value, &options->gpu_staging_bytes);
+    case KEY_NODE:
+        return settings_parse_node(what, value, cluster->node);
+    case KEY_LISTEN:
+        return host_port_parse(what, value, 0, &cluster->listen);
+    case KEY_COORDINATOR:
+        return host_port_parse(what, value, 1, &cluster->coordinator);
+    case KEY_KEY_FILE:
+        return parse_path(what, value, cluster->key_file, sizeof cluster->key_file);
+    default:
+        return settings_parse_heartbeat_limit(what, value, &options->heartbeat_limit_ns);
+    }
+    return MIN(result, 0);
+}
+
+static struct address_text place_text(const struct host_port *place) {
+    return *place->host ? host_port_text(place) : (struct address_text){""};
+}
+
+struct text key_show(const struct options *options, enum key_id key) {
+    const struct cluster_options *cluster = &options->cluster;
+    struct text text = {0};
+    switch (key) {
+    case KEY_SOCKET_MODE:
+        text_append(&text, "%03o", options->socket_mode);
+        break;
+    case KEY_MEMORY_LIMIT:
+    case KEY_GPU_STAGING:
+        text_append(&text, "%s",
+                    text_of_size(key == KEY_GPU_STAGING ? options->gpu_staging_bytes
+                                                        : options->memory_limit_bytes)
+                        .chars);
+        break;
+    case KEY_ENGINES:
+        text_append(&text, "%u", options->engines);
+        break;
+    case KEY_METRICS:
+    case KEY_LISTEN:
+    case KEY_COORDINATOR:
+        text_append(&text, "%s",
+                    place_text(key == KEY_METRICS  ? &options->metrics
+                               : key == KEY_LISTEN ? &cluster->listen
+                                                   : &cluster->coordinator)
+                        .chars);
+        break;
+    case KEY_HEARTBEAT_LIMIT:
+        text_append(&text, "%gs", ns_to_seconds(options->heartbeat_limit_ns));
+        break;
+    default:
+        text_append(&text, "%s",
+                    (const char *[KEY_COUNT]){
+                        [KEY_SOCKET] = options->socket,
+                        [KEY_BACKING] = backings[options->backing == GRADBUS_BACKING_POSIX],
+                        [KEY_LOOP] = loops[options->loop],
+                        [KEY_GPU_SHARING] = sharings[options->shares_by_ipc],
+                        [KEY_NODE] = cluster->node,
+                        [KEY_KEY_FILE] = cluster->key_file,
+                    }[key]);
+    }
+    return text;
+}

@@ -1,0 +1,29 @@
+/* What the monitor knows of a job, from its start until some time after its end. */
+#pragma once
+
+#include "daemon/monitor/record.h"
+
+struct biography {
+    struct list link; /* in the server's, oldest first */
+    struct job *job;  /* NULL once that has been freed */
+    uint64_t id;
+    uid_t uid;
+    char name[NAME_BYTES];
+    uint64_t began_ns, ended_ns; /* the latter is 0 while it has clients */
+    struct throughput throughput;
+    uint64_t rounds;
+    struct fault fault; /* the first of its joins' and of the records' */
+    json_t *last_stall;
+    struct list records; /* of its last groups to have been freed */
+};
+
+/* NULL if memory is short. */
+struct biography *biography_new(struct job *job);
+void biography_note_failure(struct biography *biography, int status, const char *text);
+/* For a group that is about to be freed. */
+void biography_keep_record(struct biography *biography, struct group *group);
+/* For a job that is about to be freed. This may free the biography, or older ones. */
+void biography_close(struct biography *biography);
+
+/* Frees those of jobs that ended before then. */
+void biographies_expire(struct server *server, uint64_t before_ns);

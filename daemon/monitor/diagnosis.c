@@ -1,0 +1,274 @@
+#include "daemon/monitor/diagnosis.h"
+
+#include "base/cleanup.h"
+#include "collective/match.h"
+#include "daemon/accumulator/lodge.h"
+#include "daemon/join.h"
+#include "daemon/monitor/stall.h"
+#include "daemon/monitor/testimony.h"
+#include "daemon/server.h"
+#include "daemon/span/crossing.h"
+#include "daemon/span/span.h"
+#include "daemon/successor.h"
+
+/* A group's testimonies, by node. */
+struct hearing {
+    struct group *group;
+    const struct testimony *own;
+    uint32_t nodes;
+    uint64_t now_ns;
+};
+
+/* NULL for a node that has not answered lately. */
+static const struct testimony *testimony_of(const struct hearing *hearing, uint32_t node) {
+    const struct span *span = hearing->group->span;
+    if (!span || node == span->placement.own)
+        return hearing->own;
+    const struct span_peer *peer = &span->peers[node];
+    return question_has_answer(&peer->summons, hearing->now_ns) ? peer->testimony : NULL;
+}
+
+static const char *node_name(const struct group *group, uint32_t node) {
+    return group->span ? group->span->peers[node].node.name : server_node(group->job->server);
+}
+
+/* The oldest operation that has waited so long on any node. What this one has ended is old news. */
+static const struct testimony_channel *find_waiting(const struct hearing *hearing, uint32_t index,
+                                                    uint64_t least_ns) {
+    const struct testimony_channel *found = NULL;
+    for (uint32_t node = 0; node < hearing->nodes; node++) {
+        const struct testimony *testimony = testimony_of(hearing, node);
+        const struct testimony_channel *other = testimony ? &testimony->channels[index] : NULL;
+        if (!other || other->waited_ns < least_ns ||
+            sequence_before(other->sequence, hearing->own->channels[index].sequence))
+            continue;
+        if (!found || sequence_before(other->sequence, found->sequence) ||
+            (other->sequence == found->sequence && other->waited_ns > found->waited_ns))
+            found = other;
+    }
+    return found;
+}
+
+/* Returns how many there are. They are blamed only if there is a stall to blame them for. */
+static uint32_t blame(const struct hearing *hearing, uint32_t index, uint64_t sequence,
+                      enum tardiness wanted, struct stall *stall) {
+    const struct group *group = hearing->group;
+    uint32_t count = 0;
+    for (uint32_t node = 0; node < hearing->nodes; node++) {
+        const struct testimony *testimony = testimony_of(hearing, node);
+        if (!testimony || sequence_before(sequence, testimony->channels[index].sequence))
+            continue;
+        uint32_t seats = group->span ? placement_count(&group->span->placement, node) : group->size;
+        for (uint32_t seat = 0; seat < seats; seat++) {
+            const struct testimony_seat *witness = &testimony->seats[seat];
+            if ((witness->absent >> index & 1) * TARDY_ABSENT +
+                    (witness->slow >> index & 1) * TARDY_SLOW !=
+                wanted)
+                continue;
+            uint32_t rank =
+                group->span ? placement_rank(&group->span->placement, node, seat) : seat;
+            count++;
+            if (stall)
+                stall_blame_rank(stall, roster_title(&group->roster, rank), &witness->process,
+                                 node_name(group, node));
+        }
+    }
+    return count;
+}
+
+static void explain(const struct hearing *hearing, uint32_t index,
+                    const struct testimony_channel *waiting, struct stall *stall) {
+    stall->deed = "call it";
+    if (blame(hearing, index, waiting->sequence, TARDY_ABSENT, stall))
+        return;
+    stall->deed = waiting->is_on_gpu ? "get there on its CUDA stream" : "finish a part of it";
+    if (blame(hearing, index, waiting->sequence, TARDY_SLOW, stall))
+        return;
+    for (uint32_t node = 0; node < hearing->nodes; node++) {
+        if (!testimony_of(hearing, node)) {
+            text_append(&stall->cause, "node %s, which does not answer",
+                        node_name(hearing->group, node));
+            return;
+        }
+    }
+    text_append(&stall->cause, "%s",
+                blame(hearing, index, waiting->sequence, TARDY_HELD, NULL)
+                    ? "an operation on another channel, whose bytes it needs"
+                : hearing->nodes > 1 ? "the network between the nodes' daemons"
+                : waiting->is_on_gpu ? "the job's GPU worker to run it"
+                                     : "the daemon to finish it");
+}
+
+static json_t *diagnose_channel(const struct hearing *hearing, uint32_t index, uint64_t least_ns) {
+    const struct roster *roster = &hearing->group->roster;
+    const struct testimony_channel *waiting = find_waiting(hearing, index, least_ns);
+    if (!waiting)
+        return NULL;
+    struct stall stall = {kind_name(waiting->kind),
+                          roster->name,
+                          roster->pair.is_one ? index / 2 : index,
+                          sequence_number(waiting->sequence),
+                          .waited_ns = waiting->waited_ns,
+                          .is_past = group_has_failed(hearing->group)};
+    match_name_operation(&(struct channel_map){.roster = roster, .index = index}, waiting->sequence,
+                         waiting->kind, &stall.subject);
+    explain(hearing, index, waiting, &stall);
+    return stall.culprits || !stall.is_past ? stall_finish(&stall) : NULL;
+}
+
+static struct hearing hearing_for(struct group *group, const struct testimony *own) {
+    return (struct hearing){group, own, group->span ? group->span->placement.nodes : 1,
+                            clock_now_ns()};
+}
+
+json_t *diagnose_failure(struct group *group) {
+    CLEANUP_FREE struct testimony *glance = testimony_take(group);
+    if (!testimony_longest_wait_ns(glance))
+        return NULL;
+    group_look_at_ranks(group);
+    CLEANUP_FREE struct testimony *own = testimony_take(group);
+    const struct hearing hearing = hearing_for(group, own);
+    json_t *stall = NULL;
+    for (uint32_t index = 0; own && !stall && index < MAX_CHANNELS; index++)
+        stall = diagnose_channel(&hearing, index, 1);
+    return stall;
+}
+
+static bool is_quiet(const struct group *group) {
+    const struct timebase timebase = timebase_now();
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
+        struct channel *channel = group->channels[index];
+        const struct timing *last =
+            channel ? channel_timing(channel, crossing_ended_until(channel->crossing) - 1) : NULL;
+        uint64_t ended_ns =
+            last ? timebase_ns(&timebase,
+                               atomic_load_explicit(&last->ended_ticks, memory_order_relaxed))
+                 : 0;
+        if (ended_ns + STALL_NS > timebase.now_ns)
+            return false;
+    }
+    return true;
+}
+
+static void diagnose_operations(struct group *group, struct diagnosis *diagnosis) {
+    group_look_at_ranks(group);
+    CLEANUP_FREE struct testimony *own = testimony_take(group);
+    if (!own)
+        return;
+    /* In a group that is quiet here, the other nodes may be waiting for this one. */
+    if (group->span && (testimony_longest_wait_ns(own) >= STALL_NS || is_quiet(group)))
+        diagnosis->is_awaiting |= testimonies_summon(group->span);
+    const struct hearing hearing = hearing_for(group, own);
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
+        json_t *stall = diagnose_channel(&hearing, index, STALL_NS);
+        if (stall)
+            json_array_append_new(diagnosis->stalls, stall);
+    }
+}
+
+/* 0 unless that is a stall. */
+static uint64_t stalled_since(uint64_t began_ns) {
+    uint64_t waited_ns = began_ns ? clock_now_ns() - began_ns : 0;
+    return waited_ns >= STALL_NS ? waited_ns : 0;
+}
+
+static uint64_t meeting_stall_ns(const struct rendezvous *rendezvous) {
+    return rendezvous && rendezvous_is_attended(rendezvous) ? stalled_since(rendezvous->began_ns)
+                                                            : 0;
+}
+
+static void diagnose_split(struct group *group, struct diagnosis *diagnosis) {
+    const struct rendezvous *rendezvous = successor_rendezvous(group);
+    struct stall stall = {
+        .group = group->roster.name, .waited_ns = meeting_stall_ns(rendezvous), .deed = "call it"};
+    if (!stall.waited_ns)
+        return;
+    stall.operation = rendezvous->type == WIRE_SHRINK ? "shrink" : "split";
+    text_append(&stall.subject, "the %s of group \"%s\"", stall.operation, stall.group);
+    group_look_at_ranks(group);
+    struct rank_set awaited = muster_awaited(&rendezvous->muster);
+    for (const struct member *member = group->members; member < group->members + group->roster.size;
+         member++)
+        if (rank_set_has(&awaited, member->rank))
+            stall_blame_rank(&stall, member->rank, &member->process,
+                             server_node(group->job->server));
+    text_append(&stall.cause, "another node's ");
+    rank_set_describe(&awaited, &stall.cause);
+    json_array_append_new(diagnosis->stalls, stall_finish(&stall));
+}
+
+static void diagnose_join(struct join *join, struct diagnosis *diagnosis) {
+    struct stall stall = {"join", join->name, .waited_ns = meeting_stall_ns(&join->rendezvous),
+                          .deed = "start and join"};
+    if (!stall.waited_ns)
+        return;
+    text_append(&stall.subject, "the join of group \"%s\"", join->name);
+    struct rank_set absent;
+    if (join_find_absent(join, &absent, &diagnosis->is_awaiting)) {
+        for (uint32_t rank = 0; rank < join->rendezvous.muster.size; rank++)
+            if (rank_set_has(&absent, rank))
+                stall_blame_rank(&stall, rank, NULL, NULL);
+    }
+    const char *trouble = server_trouble(join->rendezvous.job->server);
+    rank_set_describe(&absent, &stall.cause);
+    text_append(&stall.cause, ", which may be on other nodes: %s",
+                trouble ? trouble : "the coordinator does not say");
+    json_array_append_new(diagnosis->stalls, stall_finish(&stall));
+}
+
+static void diagnose_round(const struct lodge *lodge, struct diagnosis *diagnosis) {
+    const struct steward *steward = &lodge->steward;
+    struct stall stall = {"round", steward->key.name, .number = steward->head.round + 1,
+                          .waited_ns = stalled_since(lodge->round_began_ns),
+                          .deed = "contribute or skip"};
+    if (!stall.waited_ns)
+        return;
+    text_append(&stall.subject, "round %llu of accumulator \"%s\"",
+                (unsigned long long)stall.number, stall.group);
+    const char *trouble = server_trouble(lodge->job->server);
+    bool is_open = steward->closed_through <= steward->head.round;
+    FOR_EACH_CONTRIBUTOR (contributor, steward) {
+        const struct lodger *lodger = contributor->owner;
+        if (!trouble && is_open && lodger && contributor->stage == STAGE_IN_STEP &&
+            !stake_has_answered(contributor->stakes))
+            stall_blame_member(&stall, contributor->identity.name, client_look(lodger->client),
+                               server_node(lodge->job->server));
+    }
+    text_append(&stall.cause, "%s%s", trouble ? "the cluster: " : "",
+                trouble                      ? trouble
+                : !is_open                   ? "its sum"
+                : steward->bulletin.is_alone ? "more samples or members"
+                                             : "more samples, or members on other nodes");
+    json_array_append_new(diagnosis->stalls, stall_finish(&stall));
+}
+
+void diagnose_job(struct job *job, struct diagnosis *diagnosis) {
+    LIST_FOR_EACH_OF (struct join, join, &job->joins)
+        diagnose_join(join, diagnosis);
+    LIST_FOR_EACH_OF (struct group, group, &job->groups) {
+        diagnose_split(group, diagnosis);
+        if (!group_has_failed(group))
+            diagnose_operations(group, diagnosis);
+    }
+    LIST_FOR_EACH_OF (struct lodge, lodge, &job->server->bureau.lodges)
+        if (lodge->job == job)
+            diagnose_round(lodge, diagnosis);
+}
+
+static void raise_to(uint64_t *longest_ns, uint64_t ns) {
+    *longest_ns = MAX(*longest_ns, ns);
+}
+
+uint64_t diagnose_longest_stall_ns(struct job *job) {
+    uint64_t longest_ns = 0;
+    LIST_FOR_EACH_OF (struct join, join, &job->joins)
+        raise_to(&longest_ns, meeting_stall_ns(&join->rendezvous));
+    LIST_FOR_EACH_OF (struct group, group, &job->groups) {
+        CLEANUP_FREE struct testimony *own = group_has_failed(group) ? NULL : testimony_take(group);
+        raise_to(&longest_ns, testimony_longest_wait_ns(own));
+        raise_to(&longest_ns, meeting_stall_ns(successor_rendezvous(group)));
+    }
+    LIST_FOR_EACH_OF (struct lodge, lodge, &job->server->bureau.lodges)
+        raise_to(&longest_ns, lodge->job == job ? stalled_since(lodge->round_began_ns) : 0);
+    return longest_ns >= STALL_NS ? longest_ns : 0;
+}

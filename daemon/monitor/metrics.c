@@ -1,0 +1,148 @@
+#include "daemon/monitor/metrics.h"
+
+#include "base/version.h"
+#include "daemon/cluster/cluster.h"
+#include "daemon/monitor/biography.h"
+#include "daemon/monitor/diagnosis.h"
+#include "daemon/server.h"
+
+/* The uses of the resources come first. */
+enum figure {
+    JOBS = RESOURCE_COUNT,
+    STALLED_JOBS,
+    STALL_SECONDS,
+    OPERATIONS,
+    BYTES,
+    ROUNDS,
+    ENGINE_SECONDS,
+    FAILED_JOBS,
+    FIGURE_COUNT
+};
+
+static const struct {
+    const char *name, *help;
+} figures[FIGURE_COUNT] = {
+    [RESOURCE_MEMORY] = {"host_memory_bytes", "Shared memory that the user's jobs hold."},
+    [RESOURCE_GPU_MEMORY] = {"gpu_memory_bytes",
+                             "GPU memory that the user's jobs hold, on all GPUs."},
+    [RESOURCE_CONNECTIONS] = {"connections", "The user's connections."},
+    [RESOURCE_GROUPS] = {"groups", "The user's groups, pairs and accumulators."},
+    [RESOURCE_DESCRIPTORS] = {"descriptors", "Descriptors that the daemon holds for the user."},
+    [JOBS] = {"jobs", "Jobs that have clients."},
+    [STALLED_JOBS] = {"stalled_jobs",
+                      "Jobs with an operation, join or round that has waited a second or more."},
+    [STALL_SECONDS] = {"stall_seconds", "The longest of those waits, or 0."},
+    [OPERATIONS] = {"operations_total", "Operations that have ended, counted once on each node."},
+    [BYTES] = {"operation_bytes_total", "Their counts of elements, in bytes."},
+    [ROUNDS] = {"rounds_total", "Accumulators' rounds that have been published."},
+    [ENGINE_SECONDS] = {"engine_seconds_total",
+                        "Time that engines have spent on the user's operations."},
+    [FAILED_JOBS] = {"failed_jobs_total", "Jobs that have ended after a failure."},
+};
+
+typedef double figures_by_meter[OWN_METERS + 1][FIGURE_COUNT];
+
+static void measure(struct server *server, figures_by_meter values) {
+    const struct users *users = &server->users;
+    LIST_FOR_EACH_OF (struct job, job, &server->jobs) {
+        double *own = values[job->payer.user->meter - users->meters];
+        double stall_s = ns_to_seconds(diagnose_longest_stall_ns(job));
+        own[JOBS]++;
+        own[STALLED_JOBS] += stall_s > 0;
+        own[STALL_SECONDS] = MAX(own[STALL_SECONDS], stall_s);
+        LIST_FOR_EACH_OF (struct group, group, &job->groups)
+            group_count(group);
+    }
+    LIST_FOR_EACH_OF (struct user, user, &users->all)
+        for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+            values[user->meter - users->meters][resource] += (double)user->used[resource];
+    for (uint32_t index = 0; index < users->meter_count; index++) {
+        const struct meter *meter = &users->meters[index];
+        values[index][OPERATIONS] = (double)meter->throughput.operations;
+        values[index][BYTES] = (double)meter->throughput.bytes;
+        values[index][ROUNDS] = (double)meter->rounds;
+        values[index][ENGINE_SECONDS] =
+            ns_to_seconds(atomic_load_explicit(&meter->engine_ns, memory_order_relaxed));
+        values[index][FAILED_JOBS] = (double)meter->failed_jobs;
+    }
+}
+
+static void introduce(FILE *page, const char *name, const char *help) {
+    fprintf(page, "# HELP gradbus_%s %s\n# TYPE gradbus_%s %s\n", name, help, name,
+            strstr(name, "_total") ? "counter" : "gauge");
+}
+
+static void write_plain(FILE *page, const char *name, double value, const char *help) {
+    introduce(page, name, help);
+    fprintf(page, "gradbus_%s %.16g\n", name, value);
+}
+
+/* `resource` may be NULL. */
+static void write_of_user(FILE *page, const char *name, const struct users *users, uint32_t index,
+                          const char *resource, double value) {
+    if (index < OWN_METERS)
+        fprintf(page, "gradbus_%s{uid=\"%u\"", name, users->meters[index].uid);
+    else
+        fprintf(page, "gradbus_%s{uid=\"other\"", name);
+    if (resource)
+        fprintf(page, ",resource=\"%s\"", resource);
+    fprintf(page, "} %.16g\n", value);
+}
+
+static void write_quotas(const struct users *users, figures_by_meter values, FILE *page) {
+    introduce(page, "quota_use_ratio",
+              "The user's use of a resource over their quota, where that is above 0.");
+    for (uint32_t index = 0; index < MIN(users->meter_count, OWN_METERS); index++) {
+        for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++) {
+            uint64_t limit =
+                quotas_limit(&users->options->quotas, users->meters[index].uid, resource);
+            if (limit && limit != NO_LIMIT)
+                write_of_user(page, "quota_use_ratio", users, index, resource_kinds[resource].field,
+                              values[index][resource] / (double)limit);
+        }
+    }
+    introduce(page, "refusals_total", "Requests that a quota or the memory limit has refused.");
+    for (uint32_t index = 0; index < users->meter_count; index++)
+        for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+            write_of_user(page, "refusals_total", users, index, resource_kinds[resource].field,
+                          (double)users->meters[index].refusals[resource]);
+}
+
+static void count_link(void *count, const struct link_view *view) {
+    *(double *)count += view->is_up;
+}
+
+static void write_cluster(const struct server *server, FILE *page) {
+    double links = 0;
+    cluster_show_links(server->cluster, count_link, &links);
+    write_plain(page, "cluster_admitted", !server_trouble(server),
+                "1 while the coordinator has admitted this node.");
+    write_plain(page, "cluster_links", links, "Links to other nodes that are up.");
+    write_plain(page, "cluster_lost_nodes_total", (double)cluster_losses(server->cluster),
+                "Times that a node was lost while it shared a group with this one, or left this "
+                "coordinator.");
+}
+
+void metrics_write(struct server *server, FILE *page) {
+    const struct timebase timebase = timebase_now();
+    introduce(page, "build_info", "The daemon's release and event loop.");
+    fprintf(page, "gradbus_build_info{version=\"" VERSION_TEXT "\",loop=\"%s\"} 1\n",
+            loop_name(server->loop));
+    write_plain(page, "start_time_seconds",
+                ns_to_seconds(timebase_unix_ns(&timebase, server->began_ns)),
+                "When the daemon started, since 1970.");
+    write_plain(page, "engines", server->options->engines, "Threads that may reduce.");
+    write_plain(page, "memory_limit_bytes", (double)server->options->memory_limit_bytes,
+                "The most shared memory for all users together.");
+    figures_by_meter values = {0};
+    measure(server, values);
+    for (size_t figure = 0; figure < FIGURE_COUNT; figure++) {
+        introduce(page, figures[figure].name, figures[figure].help);
+        for (uint32_t index = 0; index < server->users.meter_count; index++)
+            write_of_user(page, figures[figure].name, &server->users, index, NULL,
+                          values[index][figure]);
+    }
+    write_quotas(&server->users, values, page);
+    if (server->cluster)
+        write_cluster(server, page);
+}

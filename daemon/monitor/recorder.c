@@ -1,0 +1,188 @@
+#include "daemon/monitor/recorder.h"
+
+#include "collective/match.h"
+#include "collective/stall.h"
+#include "daemon/span/crossing.h"
+
+/* So that garbage cannot overflow a sum, or a number in JSON. */
+#define MOST_COUNTED (UINT64_C(1) << 57)
+
+struct throughput recorder_count(const struct channel *channel) {
+    struct throughput most = {0};
+    for (uint32_t seat = 0; seat < channel->map.roster->size; seat++) {
+        uint64_t operations = (ring_retired(&channel->map, seat) - FIRST_SEQUENCE) % MOST_COUNTED;
+        uint64_t bytes =
+            atomic_load_explicit(&channel->map.page->rings[seat].bytes, memory_order_relaxed) %
+            MOST_COUNTED;
+        most = (struct throughput){MAX(most.operations, operations), MAX(most.bytes, bytes)};
+    }
+    return most;
+}
+
+int recorder_init(struct recorder *recorder, struct channel *channel,
+                  const struct timebase *timebase) {
+    *recorder = (struct recorder){channel, timebase,
+                                  .retired = FIRST_SEQUENCE + recorder_count(channel).operations};
+    return operation_init(&recorder->operation, &channel->map, WORKER_ENGINE, 0);
+}
+
+void recorder_deinit(struct recorder *recorder) {
+    operation_deinit(&recorder->operation);
+}
+
+static uint64_t read_time(const struct recorder *recorder, const _Atomic uint64_t *ticks) {
+    return timebase_ns(recorder->timebase, atomic_load_explicit(ticks, memory_order_relaxed));
+}
+
+/* A rank notes the time just after it has published, and until then the entry has an old one. */
+static uint64_t read_arrival(const struct recorder *recorder, uint32_t seat, uint64_t sequence) {
+    const struct channel_map *map = &recorder->channel->map;
+    const struct ring_entry *previous = ring_entry(map, seat, sequence - 1);
+    uint64_t ns = read_time(recorder, &ring_entry(map, seat, sequence)->submitted_ticks);
+    bool is_old = !ns || (ring_entry_holds(previous, sequence - 1) &&
+                          ns < read_time(recorder, &previous->submitted_ticks));
+    return is_old ? recorder->timebase->now_ns : ns;
+}
+
+static void read_arrivals(struct recorder *recorder, struct passage *passage,
+                          uint64_t *arrivals_ns) {
+    struct operation *operation = &recorder->operation;
+    for (uint32_t seat = 0; seat < operation->ranks; seat++) {
+        const struct ring_entry *entry = operation_entry(operation, seat);
+        uint64_t ns = ring_entry_holds(entry, operation->sequence)
+                          ? read_arrival(recorder, seat, operation->sequence)
+                          : 0;
+        if (arrivals_ns)
+            arrivals_ns[seat] = ns;
+        if (!ns)
+            continue;
+        ring_entry_copy(entry, &operation->descriptors[seat]);
+        if (!passage->arrivals++ || (passage->call.flags & DESCRIPTOR_REFUSED))
+            passage->call = operation->descriptors[seat];
+        passage->first_ns = passage->first_ns ? MIN(passage->first_ns, ns) : ns;
+        passage->last_ns = MAX(passage->last_ns, ns);
+    }
+}
+
+/* For one that no rank has retired, since they may all have gone back to computing. */
+static bool has_ended_unseen(struct recorder *recorder, const struct passage *passage) {
+    struct operation *operation = &recorder->operation;
+    unsigned flags = operation_flags(operation);
+    if (recorder->channel->crossing)
+        return sequence_before(operation->sequence,
+                               crossing_ended_until(recorder->channel->crossing));
+    operation->plan = (struct plan){0};
+    if (flags & DESCRIPTOR_STREAM)
+        return false;
+    if (passage->is_mismatch || shape_check(operation->descriptors, operation->ranks) ||
+        operation_is_eager(operation))
+        return true;
+    plan_init(&operation->plan, operation->descriptors, operation->ranks,
+              flags & DESCRIPTOR_STAGED);
+    return operation_has_done(operation, operation->plan.rounds);
+}
+
+/* The earliest that anyone saw it end. One that had no tasks ended when the last rank came. */
+static uint64_t read_end(const struct recorder *recorder, uint64_t began_ns) {
+    const struct operation *operation = &recorder->operation;
+    uint64_t end_ns =
+        read_time(recorder, &channel_timing(recorder->channel, operation->sequence)->ended_ticks);
+    end_ns = end_ns < began_ns ? NEVER_NS : end_ns;
+    for (uint32_t seat = 0; seat < operation->ranks; seat++) {
+        if (!sequence_before(operation->sequence, ring_retired(operation->map, seat)))
+            continue;
+        uint64_t ns = read_time(recorder, &operation_entry(operation, seat)->finished_ticks);
+        if (ns)
+            end_ns = MIN(end_ns, MAX(ns, began_ns));
+    }
+    return end_ns == NEVER_NS ? began_ns : end_ns;
+}
+
+static void read_outcome(struct recorder *recorder, struct passage *passage) {
+    const struct operation *operation = &recorder->operation;
+    const struct timing *timing = channel_timing(recorder->channel, operation->sequence);
+    bool spans_nodes = recorder->channel->crossing != NULL;
+    enum verdict verdict = ring_entry_verdict(operation_entry(operation, 0));
+    if (spans_nodes && !verdict)
+        return;
+    passage->is_mismatch = spans_nodes ? verdict == VERDICT_MISMATCH
+                                       : !match_agrees(operation->descriptors, operation->ranks);
+    uint64_t agreed_ns = spans_nodes ? read_time(recorder, &timing->agreed_ticks) : 0;
+    passage->agreed_ns = MAX(passage->last_ns, agreed_ns);
+    if (!sequence_before(operation->sequence, recorder->retired) &&
+        !has_ended_unseen(recorder, passage))
+        return;
+    passage->ended_ns = read_end(recorder, passage->agreed_ns);
+    passage->work_ns = passage->ended_ns - passage->agreed_ns;
+    double work_ns = (double)atomic_load_explicit(&timing->work_ticks, memory_order_relaxed) *
+                     recorder->timebase->ns_per_tick;
+    if (spans_nodes)
+        passage->work_ns = MIN(passage->work_ns, (uint64_t)work_ns);
+}
+
+/* A rank writes over an entry only once it has published the operation before the new one. */
+static bool was_reused(const struct recorder *recorder, uint64_t sequence) {
+    const struct channel_map *map = &recorder->channel->map;
+    for (uint32_t seat = 0; seat < map->roster->size; seat++) {
+        uint64_t stamp =
+            atomic_load_explicit(&ring_entry(map, seat, sequence - 1)->stamp, memory_order_acquire);
+        /* Fresh memory holds 0, which is a later operation's number too. */
+        bool is_fresh = !stamp && sequence_number(sequence) <= RING_ENTRIES;
+        if (!is_fresh && sequence_before(sequence, stamp))
+            return true;
+    }
+    return false;
+}
+
+bool recorder_read(struct recorder *recorder, uint64_t sequence, struct passage *passage,
+                   uint64_t *arrivals_ns) {
+    *passage = (struct passage){sequence, recorder->channel->map.index};
+    operation_begin(&recorder->operation, sequence);
+    read_arrivals(recorder, passage, arrivals_ns);
+    if (passage->arrivals == recorder->operation.ranks)
+        read_outcome(recorder, passage);
+    if (shape_check(&passage->call, recorder->channel->group->size) ||
+        (passage->call.flags & DESCRIPTOR_REFUSED))
+        passage->call.count = 0;
+    atomic_thread_fence(memory_order_acquire);
+    return passage->arrivals && !was_reused(recorder, sequence);
+}
+
+void recorder_explain_mismatch(const struct recorder *recorder, struct text *text) {
+    const struct operation *operation = &recorder->operation;
+    match_name_operation(operation->map, operation->sequence, operation->descriptors->kind, text);
+    text_append(text, ": ");
+    if (recorder->channel->crossing)
+        text_append(text, "%.*s", INLINE_BYTES, operation_entry(operation, 0)->payload);
+    else
+        match_explain(operation->descriptors, operation->map->roster, text);
+}
+
+static enum tardiness assess(const struct recorder *recorder, uint32_t seat) {
+    const struct operation *operation = &recorder->operation;
+    if (recorder->channel->crossing)
+        return crossing_assess(recorder->channel, seat, operation->sequence);
+    if (ring_entry_holds(operation_entry(operation, seat), operation->sequence))
+        return TARDY_NOT;
+    return ring_is_held(operation->map, seat, operation->sequence) ? TARDY_HELD : TARDY_ABSENT;
+}
+
+void recorder_blame(const struct recorder *recorder, struct rank_set *absent,
+                    struct rank_set *slow) {
+    const struct operation *operation = &recorder->operation;
+    for (uint32_t seat = 0; seat < operation->ranks; seat++) {
+        enum tardiness tardiness = assess(recorder, seat);
+        if (tardiness & TARDY_ABSENT)
+            rank_set_add(absent, seat);
+        if (tardiness & TARDY_SLOW)
+            rank_set_add(slow, seat);
+    }
+    if (recorder->channel->crossing || rank_set_count(absent))
+        return;
+    if (operation_flags(operation) & DESCRIPTOR_STREAM)
+        stall_blame_streams(
+            operation, atomic_load_explicit(&recorder->channel->signal_page, memory_order_acquire),
+            slow);
+    else
+        stall_blame_workers(operation, slow);
+}

@@ -1,0 +1,45 @@
+/* Reads a channel's rings as a flight recorder, while the ranks go on writing them.
+ *
+ * It needs nothing of the ranks, and believes nothing that could harm the daemon.
+ */
+#pragma once
+
+#include "daemon/channel.h"
+#include "daemon/monitor/timebase.h"
+
+/* One operation as this node saw it. Times are on the daemon's clock. */
+struct passage {
+    uint64_t sequence;
+    uint32_t channel;
+    uint32_t arrivals; /* how many of this node's ranks have called it */
+    struct descriptor call;
+    uint64_t first_ns, last_ns; /* of those arrivals */
+    uint64_t agreed_ns;         /* all ranks on all nodes had called it, or 0 */
+    uint64_t ended_ns;          /* or 0 */
+    uint64_t work_ns;           /* of the time between those two, this node's own work */
+    bool is_mismatch;
+};
+
+struct recorder {
+    struct channel *channel;
+    const struct timebase *timebase;
+    struct operation operation; /* the last that was read */
+    uint64_t retired;           /* by the rank that is furthest on */
+};
+
+int recorder_init(struct recorder *recorder, struct channel *channel,
+                  const struct timebase *timebase);
+void recorder_deinit(struct recorder *recorder);
+
+/* False if no rank here has called it, or its entries have been reused. `arrivals_ns` may be NULL;
+ * it gets a time for each seat, or 0. */
+bool recorder_read(struct recorder *recorder, uint64_t sequence, struct passage *passage,
+                   uint64_t *arrivals_ns);
+/* Appends why the passage that was read last is a mismatch. */
+void recorder_explain_mismatch(const struct recorder *recorder, struct text *text);
+/* Who holds up the passage that was read last, which has not ended. The sets are of seats, and a
+ * rank in both waits for another channel. */
+void recorder_blame(const struct recorder *recorder, struct rank_set *absent,
+                    struct rank_set *slow);
+
+struct throughput recorder_count(const struct channel *channel);

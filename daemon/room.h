@@ -1,0 +1,19 @@
+/* Room for shared memory. Reserved pages are charged to the daemon's cgroup, where an overrun
+ * kills instead of failing, so the daemon refuses first. */
+#pragma once
+
+#include "daemon/user.h"
+#include "shm/segment.h"
+
+/* Fails if the machine or the cgroup lacks that much right now. For any thread. */
+int room_check(uint64_t bytes);
+
+/* A segment of a group's own, with all its pages. */
+struct paid_segment {
+    struct segment segment;
+    struct charge charge;
+};
+
+int paid_segment_init(struct paid_segment *paid, struct payer *payer, const char *label,
+                      size_t bytes, gradbus_backing backing);
+void paid_segment_deinit(struct paid_segment *paid);

@@ -1,0 +1,30 @@
+# Alert rules for Prometheus. They expect the daemons to be scraped as the job "gradbus".
+groups:
+  - name: gradbus
+    rules:
+      - alert: GradbusJobStalled
+        expr: gradbus_stall_seconds > 120
+        labels: {severity: warning}
+        annotations:
+          summary: "A job of user {{ $labels.uid }} on {{ $labels.instance }} is stalled"
+          description: "Run 'gradbus status' there to see which rank it waits for."
+      - alert: GradbusNodeLost
+        expr: increase(gradbus_cluster_lost_nodes_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost another node"
+          description: "'journalctl -u gradbus' there names it."
+      - alert: GradbusCoordinatorUnreachable
+        expr: gradbus_cluster_admitted == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its coordinator"
+          description: "Joins and rounds across nodes wait. Run 'gradbus doctor' there."
+      - alert: GradbusDaemonDown
+        expr: up{job="gradbus"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The daemon on {{ $labels.instance }} does not answer"
+          description: "See 'systemctl status gradbus' there."

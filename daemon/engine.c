@@ -11,12 +11,13 @@
 
 /* Long enough for the whole of a small operation. */
 #define QUANTUM_NS (50 * NS_PER_US)
+#define LONG_YIELD_NS NS_PER_MS
 
 struct engine {
     struct engines *engines;
     uint32_t index;
     struct list round; /* posts; its own thread's alone */
-    uint64_t turn_began_ns;
+    uint64_t turn_began_ns, keeps_cpu_until_ns;
 
     pthread_mutex_t lock;
     pthread_cond_t called;
@@ -28,6 +29,7 @@ struct engine {
 
 struct engines {
     uint32_t count, next_home;
+    _Atomic bool is_shared;
     struct errands errands;
     struct engine engines[];
 };
@@ -68,6 +70,10 @@ void engines_free(struct engines *engines) {
 
 uint32_t engines_count(const struct engines *engines) {
     return engines->count;
+}
+
+void engines_set_shared(struct engines *engines, bool is_shared) {
+    atomic_store_explicit(&engines->is_shared, is_shared, memory_order_relaxed);
 }
 
 uint32_t engines_next_home(struct engines *engines) {
@@ -265,12 +271,29 @@ static bool make_pass(struct engine *engine) {
     return has_moved;
 }
 
+/* Another job's rank that has yielded its CPU to an engine, or the loop with that rank's doorbell,
+ * would otherwise wait for the kernel's next tick. A thread that computes keeps the CPU for a whole
+ * time slice, so after a long yield the engine makes up for it. */
+static void give_way(struct engine *engine) {
+    if (!atomic_load_explicit(&engine->engines->is_shared, memory_order_relaxed))
+        return;
+    uint64_t began_ns = clock_now_ns();
+    if (began_ns < engine->keeps_cpu_until_ns)
+        return;
+    sched_yield();
+    uint64_t now_ns = clock_now_ns();
+    engine->keeps_cpu_until_ns =
+        now_ns + (now_ns - began_ns > LONG_YIELD_NS ? now_ns - began_ns : QUANTUM_NS);
+}
+
 static void *run(void *argument) {
     struct engine *engine = argument;
     while (collect(engine)) {
         bool has_moved = run_errand(engine);
         has_moved |= make_pass(engine);
-        if (!has_moved && !list_is_empty(&engine->round))
+        if (has_moved)
+            give_way(engine);
+        else if (!list_is_empty(&engine->round))
             sched_yield();
     }
     return NULL;

@@ -15,6 +15,8 @@ int engines_new(uint32_t count, struct engines **engines);
 /* Every group must have failed. */
 void engines_free(struct engines *engines);
 uint32_t engines_count(const struct engines *engines);
+/* Whether there is more than one job. */
+void engines_set_shared(struct engines *engines, bool is_shared);
 /* Spreads the channels over the engines. */
 uint32_t engines_next_home(struct engines *engines);
 /* Has that engine look at the channel. The caller holds a reference to its group. */

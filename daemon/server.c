@@ -49,6 +49,8 @@ void server_clients_changed(struct server *server) {
     if (server->had_work)
         server->last_work_ns = clock_now_ns();
     server->had_work = has_work;
+    if (server->engines)
+        engines_set_shared(server->engines, server->jobs.next != server->jobs.previous);
     if (is_idle && server->is_released)
         loop_timer_start(server->loop, &server->idle, 0);
     else if (is_idle && server->options->launcher == LAUNCHER_LIBRARY)
@@ -201,6 +203,7 @@ static void stop(struct server *server) {
     foremen_stop(server);
     if (server->engines)
         engines_free(server->engines);
+    server->engines = NULL;
     loop_run_posted(server->loop);
     pager_finish(&server->pager);
     pager_finish(&server->urgent_pager);

@@ -29,10 +29,10 @@ install_packages() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Configures and builds a directory. The other arguments go to CMake.
+# Configures and builds a directory. The other arguments go to CMake. The caller may set `targets`.
 build() {
     cmake -S . -B "$@" >/dev/null
-    cmake --build "$1" --parallel "$(nproc)" >/dev/null
+    cmake --build "$1" --parallel "$(nproc)" --target "${targets[@]:-all}" >/dev/null
 }
 
 sources() {

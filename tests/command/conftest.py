@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,18 +11,32 @@ from pathlib import Path
 
 import pytest
 from machines import Network
-from tools import GRADBUS, GRADBUSD, PATIENCE, environment, own_processes, read_until, run
+from stage import Actor
+from tools import (
+    ACTOR,
+    BUILD,
+    GRADBUS,
+    GRADBUSD,
+    PATIENCE,
+    admitted,
+    environment,
+    own_processes,
+    read_until,
+    run,
+)
 
 LAUNCHER_PREFIXES = ("GRADBUS_", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_", "MASTER_")
 
 
 @pytest.fixture(autouse=True)
-def _isolate(monkeypatch):
+def _isolate(monkeypatch, tmp_path):
     """Keeps each test away from the machine's own daemons, and ends what it leaves running."""
     for name in list(os.environ):
         if name.startswith(LAUNCHER_PREFIXES) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GRADBUS_EMBEDDED", "1")
+    monkeypatch.setenv("GRADBUS_RECORDS", str(tmp_path / "records"))
+    monkeypatch.setenv("CONFIGURATION_DIRECTORY", str(tmp_path))
     monkeypatch.setenv("GRADBUS_TIMEOUT", str(PATIENCE))
     monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
     signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test hangs"))
@@ -53,6 +68,7 @@ def start():
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
+                errors="surrogateescape",
                 pass_fds=pass_fds,
             )
             stack.enter_context(process)
@@ -107,3 +123,43 @@ def start_node(start, folder, key):
 def network(start, folder, monkeypatch):
     monkeypatch.setenv("PATH", os.environ["PATH"] + ":/usr/sbin:/sbin")
     return Network(start, folder, count=3)
+
+
+@pytest.fixture
+def as_user(folder):
+    """Gives the start of a command that runs a built program as that user."""
+
+    def command(uid, program):
+        for file in (program, BUILD / "lib/libgradbus.so.0"):
+            if not (folder / file.name).exists():
+                shutil.copy(file, folder)
+        become = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+        return [*become, "env", f"LD_LIBRARY_PATH={folder}", folder / program.name]
+
+    return command
+
+
+@pytest.fixture
+def cast(start):
+    """Starts a job's ranks, one on each of the daemons given, where None leaves one out."""
+
+    def start_ranks(job, *daemons, command=(ACTOR,), **variables):
+        ranks = []
+        for rank, daemon in enumerate(daemons):
+            names = {"GRADBUS_JOB": job, "GRADBUS_RANK": rank, "GRADBUS_WORLD_SIZE": len(daemons)}
+            if daemon:
+                ranks.append(
+                    Actor(start(*command, GRADBUS_SOCKET=daemon.socket, **names, **variables))
+                )
+        return ranks
+
+    return start_ranks
+
+
+@pytest.fixture
+def two_nodes(start_node):
+    def start_both(*flags):
+        first = admitted(start_node("a", "--listen=127.0.0.1:0", *flags))
+        return first, admitted(start_node("b", first.join))
+
+    return start_both

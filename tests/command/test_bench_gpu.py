@@ -3,9 +3,8 @@
 import json
 
 import pytest
-from tools import BUILD, GRADBUS, ROOT, run
+from tools import GRADBUS, ROOT, STAND_IN, needs_stand_in, run
 
-STAND_IN = BUILD / "tests/cudasim"
 BRIEF = ["-n", 2, "-w", 1]
 ONE_SIZE = ["-b", "6K", "-e", "6K", *BRIEF]
 # Blocks of `count` elements that three ranks read and write: out of place, and in place.
@@ -20,10 +19,7 @@ TRAFFIC = {
     "scatter": (3 + 3, 2 + 2),
 }
 
-pytestmark = pytest.mark.skipif(
-    not (STAND_IN / "libcuda.so.1").exists(),
-    reason="this build has no stand-in GPU driver, which needs the CUDA toolkit",
-)
+pytestmark = needs_stand_in
 
 
 @pytest.fixture(autouse=True)

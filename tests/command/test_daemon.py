@@ -1,13 +1,11 @@
 """gradbusd as an administrator starts and stops it."""
 
-import os
-import shutil
 import signal
 import socket
 import struct
 
 import pytest
-from tools import BUILD, GRADBUS, GRADBUSD, PROBE, finish, read_until, run, unshare
+from tools import GRADBUS, GRADBUSD, PROBE, finish, needs_root, read_until, run, unshare
 
 
 def works(daemon):
@@ -153,12 +151,9 @@ def test_ranks_in_separate_containers_need_only_the_socket(start_daemon):
 
 
 @pytest.mark.plain_build
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
-def test_users_are_kept_apart(start_daemon, start, folder):
-    shutil.copy(PROBE, folder)
-    shutil.copy(BUILD / "lib/libgradbus.so.0", folder)
-    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    other = [*nobody, "env", f"LD_LIBRARY_PATH={folder}", folder / "probe"]
+@needs_root
+def test_users_are_kept_apart(start_daemon, start, folder, as_user):
+    other = as_user(65534, PROBE)
     names = {"GRADBUS_SOCKET": start_daemon("--backing=posix").socket, "GRADBUS_JOB": "same"}
     read_until(start(PROBE, "who", "wait", **names), "waiting")
     output = run(*other, "who", "posix=1", status=1, **names)

@@ -13,12 +13,21 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GRADBUS_BUILD", ROOT / "build-test/plain"))
 GRADBUS = BUILD / "bin/gradbus"
 GRADBUSD = BUILD / "bin/gradbusd"
+ACTOR = BUILD / "tests/actor"
 PROBE = BUILD / "tests/probe"
 SURVIVOR = BUILD / "tests/survivor"
 TRAINER = BUILD / "examples/train_mlp"
+STAND_IN = BUILD / "tests/cudasim"
 ADMITTED = "admitted to the cluster"
 # Only there to turn a hang into a failure.
 PATIENCE = 120
+
+
+needs_stand_in = pytest.mark.skipif(
+    not (STAND_IN / "libcuda.so.1").exists(),
+    reason="this build has no stand-in GPU driver, which needs the CUDA toolkit",
+)
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
 
 
 def run(*command, status=0, **variables):
@@ -75,10 +84,12 @@ def ranks_of(job, size):
 
 
 def wait_for(condition):
+    """Returns what the condition gave."""
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+    return result
 
 
 def own_processes(name=None):

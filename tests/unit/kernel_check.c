@@ -12,7 +12,8 @@
 
 enum { EXIT_SKIPPED = 77, MOST_SOURCES = 300, DESTINATIONS = 3, GUARD = 0xa5, SLACK = 128 };
 
-extern const struct cpu_reducers reducers_wide;
+/* Only where the CPU lacks AVX-512. */
+extern const struct cpu_reducers reducers_wide __attribute__((weak));
 
 struct trial {
     gradbus_dtype dtype;

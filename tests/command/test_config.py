@@ -1,0 +1,225 @@
+"""The configuration file: its forms, its errors, and reloading it."""
+
+import os
+import re
+import signal
+import socket
+
+import pytest
+from stage import census
+from tools import GRADBUSD, ROOT, read_until, run
+
+PLAIN = """[daemon]
+memory-limit = 4G
+loop = epoll
+[cluster]
+node = Head#1
+heartbeat-limit = 500ms
+[users]
+gpu-memory = 1.5G
+[user root]
+groups = 7
+"""
+FORMS = {
+    "a byte-order mark": b"\xef\xbb\xbf" + PLAIN.encode(),
+    "UTF-16": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "CRLF": PLAIN.replace("\n", "\r\n"),
+    "CR": PLAIN.replace("\n", "\r"),
+    "no last newline": PLAIN.strip(),
+    "upper case": PLAIN.upper().replace("HEAD", "Head"),
+    "underscores": PLAIN.replace("-", "_"),
+    "double quotes": re.sub(r"= (.*)", r'= "\1"', PLAIN).replace("user root", 'user "root"'),
+    "single quotes": re.sub(r"= (.*)", r"= '\1' # it's so", PLAIN),
+    "curly quotes": re.sub(r"= (.*)", "=\u00a0\u201c\\1\u201d", PLAIN),
+    "no spaces": PLAIN.replace(" = ", "="),
+    "colons": PLAIN.replace(" = ", ": "),
+    "indents": "".join(
+        f" \t{line}\t \n\n" for line in PLAIN.replace("[", "[ ").replace("]", " ]").splitlines()
+    ),
+    "comments": "# a = b\n; [c]\n"
+    + PLAIN.replace("\n", " # one ; two\n", 5).replace("7", "7; seven"),
+    "a long comment": "# " + "long " * 500 + "\n" + PLAIN.replace("4G", "4G ; " + "long " * 500),
+    "other units": PLAIN.replace("4G", "4 GiB").replace("500ms", "0.5 s").replace("1.5G", "1536mb"),
+    "a user's number": PLAIN.replace("root", "0"),
+    "a section twice": PLAIN.replace("loop", "[users]\n[daemon]\nloop"),
+}
+
+
+def check(folder, content, *flags, status=0):
+    (folder / "conf").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return run(GRADBUSD, "--config", folder / "conf", "--check-config", *flags, status=status)
+
+
+def test_the_check_prints_what_the_file_sets_and_flags_override_it(folder):
+    output = check(folder, PLAIN)
+    for line in (
+        "memory-limit = 4 GiB",
+        "loop = epoll",
+        'node = "Head#1"',
+        "heartbeat-limit = 0.5s",
+    ):
+        assert f"\n{line}\n" in output
+    assert re.search(
+        r"\[user 0\]\nmemory = unlimited\ngpu-memory = 1.5 GiB\n.*\ngroups = 7\n", output
+    )
+    assert check(folder, output) == output
+    assert "memory-limit = 1 GiB" in check(folder, PLAIN, "--memory-limit=1g")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_its_form_changes_nothing(folder, form):
+    assert check(folder, FORMS[form]) == check(folder, PLAIN)
+
+
+def test_a_share_is_of_the_memory_that_the_default_is_three_quarters_of(folder):
+    default = check(folder, "")
+    assert check(folder, "[daemon]\nmemory-limit = 75 %") == default
+    assert check(folder, "[daemon]\nmemory-limit = 37.5%") != default
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        (
+            "[daemon]\n\nmemry-limit = 4G",
+            3,
+            'unknown key "memry-limit"; the nearest is memory-limit',
+        ),
+        ("[daemon]\r\nheartbeat = 4s", 2, "the nearest is heartbeat-limit, under [cluster]"),
+        ("# first\n[deamon]", 2, "unknown section [deamon]; the nearest is [daemon]"),
+        ("[user]\nmemory = 1G", 1, "the nearest is [users]"),
+        ("engines = 2", 1, "engines belongs under [daemon]"),
+        ("[users]\nengines = 2", 2, "engines belongs under [daemon]"),
+        (
+            "[daemon]\nloop = epol",
+            2,
+            'loop is "epol"; it must be one of auto, io_uring, epoll; the nearest is epoll',
+        ),
+        ("[daemon]\nmemory-limit = 1,5G", 2, 'memory-limit is "1,5G"; it must be a size'),
+        ("[daemon]\nmemory-limit = 101%", 2, "up to 100%"),
+        ("[daemon]\nmemory-limit =", 2, 'memory-limit is ""'),
+        (
+            "[users]\ngpu-memory = 50%",
+            2,
+            "it must be a size such as 4096, 64K or 1.5G, or unlimited",
+        ),
+        ("[users]\ngroups = -1", 2, "a whole number from 0"),
+        ("[daemon]\nengines = 2\nEngines = 3", 3, "engines has been set on line 2 already"),
+        (
+            "[user 0]\ngroups = 1\n[user root]\ngroups = 2",
+            4,
+            "groups has been set under [user root] already",
+        ),
+        ("[daemon]\nengines 2", 2, "no KEY = VALUE"),
+        ("[daemon]\nengines ; = 2\nloop = bad", 2, "no KEY = VALUE"),
+        ("[daemon\nengines = 2", 1, "a section starts with"),
+        ('[cluster]\nnode = "a', 2, "is not closed"),
+        ('[cluster]\nnode = "a" b', 2, "only a comment may follow"),
+        ("[daemon]\nmetrics = 9477", 2, "HOST:PORT"),
+        ("[daemon]\n\x1b[2J = 1", 2, r'unknown key "\x1b[2J"'),
+    ],
+)
+def test_an_error_gives_the_file_the_line_and_the_way_out(folder, text, line, words):
+    output = check(folder, text, status=1)
+    assert f"{folder}/conf:{line}: " in output
+    assert words in output
+
+
+def test_a_file_that_cannot_be_used_stops_the_start(folder):
+    assert "is not text" in check(folder, b"[daemon]\n\0engines = 1", status=1)
+    assert "conf: listen and coordinator need key-file" in check(
+        folder, "[cluster]\nlisten = localhost:1", status=1
+    )
+    for path in (folder / "conf", folder / "none", folder):
+        assert str(path) in run(GRADBUSD, "--config", path, "--socket", folder / "socket", status=1)
+    assert not (folder / "socket").exists()
+
+
+def test_an_unknown_user_is_only_a_warning(folder):
+    output = check(folder, "[user no-such-user]\ngroups = 1")
+    assert 'conf:1: there is no user "no-such-user"' in output
+    assert "groups = 1" not in output
+
+
+def test_paths_start_at_the_files_folder_and_may_be_long(folder, key):
+    deep = folder / ("d" * 200) / ("e" * 200)
+    deep.mkdir(parents=True)
+    key.rename(deep / "key")
+    output = check(
+        folder,
+        f"[daemon]\nsocket = s\n[cluster]\nlisten = localhost:1\nkey-file = {deep.relative_to(folder)}/key",
+    )
+    assert f"socket = {folder}/s\n" in output
+    assert f"key-file = {deep}/key\n" in output
+
+
+def test_the_default_file_is_only_for_the_default_socket(tmp_path):
+    assert "There is no configuration file" in run(GRADBUSD, "--check-config")
+    (tmp_path / "gradbus.conf").write_text("[daemon]\nengines = 77")
+    assert "engines = 77" in run(GRADBUSD, "--check-config")
+    assert "engines = 77" not in run(GRADBUSD, "--check-config", "--socket=@other")
+
+
+def test_the_first_format_still_means_the_same(folder, key):
+    text = (ROOT / "tests/formats/gradbus-1.conf").read_text()
+    lines = (
+        check(folder, text.replace("/etc/gradbus/cluster.key", str(key)))
+        .replace(str(key), "/etc/gradbus/cluster.key")
+        .splitlines()
+    )
+    assert [line for line in text.splitlines() if line not in lines] == []
+
+
+def test_every_key_is_in_the_sample_the_manual_and_the_docs(folder, key):
+    keys = re.findall(r"^([\w-]+) =", (ROOT / "tests/formats/gradbus-1.conf").read_text(), re.M)
+    flags = set(re.findall(r"^  --([\w-]+) [A-Z]", run(GRADBUSD, "--help"), re.M)) - {"config"}
+    assert flags <= set(keys)
+    sample = (ROOT / "systemd/gradbus.conf").read_text()
+    manual = (ROOT / "man/gradbus.conf.5").read_text().replace("\\-", "-")
+    docs = (ROOT / "docs/service.md").read_text()
+    for name in keys:
+        assert re.search(rf"^#?{name} =", sample, re.M)
+        assert re.search(rf"^\.BR? (.* )?{name}( |$)", manual, re.M)
+        assert f"`{name}`" in docs
+    check(folder, sample)
+    check(
+        folder,
+        re.sub(r"^#(?=\S)", "", sample, flags=re.M).replace("/etc/gradbus/cluster.key", str(key)),
+    )
+
+
+def test_a_reload_applies_a_good_file_and_keeps_the_old_settings_after_a_bad_one(
+    start_daemon, cast, folder, port
+):
+    def reload(text, awaited):
+        (folder / "conf").write_text(text)
+        daemon.send_signal(signal.SIGHUP)
+        return read_until(daemon, awaited)
+
+    def limits():
+        (found,) = census(daemon)["daemons"]
+        return found["host_memory"]["limit"], found["users"][0]["host_memory"]["limit"]
+
+    (folder / "conf").write_text("[users]\nmemory = 1M")
+    daemon = start_daemon("--config", folder / "conf")
+    (rank,) = cast("train", daemon)
+    assert "quota" in rank.ask(f"alloc {2 << 20}")
+    good = f"[daemon]\nmemory-limit = 9M\nmetrics = 127.0.0.1:{port}\n[user {os.geteuid()}]\nmemory = 3M\n"
+    assert f"metrics at http://127.0.0.1:{port}" in reload(good, "reloaded")
+    assert rank.ask(f"alloc {2 << 20}") == "done"
+
+    assert "conf:6: unknown key" in reload(
+        good.replace("9M", "8M") + "grups = 1", "kept the old settings"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        moved = good.replace("9M", "8M").replace(f":{port}", f":{taken.getsockname()[1]}")
+        log = reload(moved, "kept the old settings")
+    assert f"metrics at http://127.0.0.1:{port}" in log
+    assert limits() == (9 << 20, 3 << 20)
+
+    reload(
+        "[daemon]\nengines = 99\n[users]\nmemory = 1M",
+        "the change of engines takes effect at the next start",
+    )
+    assert "quota of host memory is 1 MiB, with 2 MiB in use" in rank.ask("alloc 1")
+    assert rank.ask("free") == rank.ask("alloc 1") == "done"

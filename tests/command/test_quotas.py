@@ -1,0 +1,144 @@
+"""Each user's quotas."""
+
+import os
+
+import pytest
+from stage import census, together
+from tools import (
+    ACTOR,
+    STAND_IN,
+    admitted,
+    needs_root,
+    needs_stand_in,
+    own_processes,
+    unshare,
+    wait_for,
+)
+
+MIB = 1 << 20
+RESOURCES = ["host_memory", "gpu_memory", "connections", "groups", "descriptors"]
+
+
+@pytest.fixture
+def config(folder):
+    def write(text):
+        (folder / "conf").write_text(f"[users]\n{text}")
+        return f"--config={folder}/conf"
+
+    return write
+
+
+def await_nothing_used(daemon):
+    """The monitor's own connection takes two descriptors."""
+    wait_for(
+        lambda: (
+            [
+                [user[name]["used"] for name in RESOURCES]
+                for user in census(daemon)["daemons"][0]["users"]
+            ]
+            == [[0, 0, 0, 0, 2]]
+        )
+    )
+    assert census(daemon)["daemons"][0]["host_memory"]["used"] == 0
+
+
+def test_host_memory_counts_all_of_a_users_jobs(start_daemon, cast, config):
+    daemon = start_daemon(config("memory = 100M"))
+    (first,), (second,) = cast("one", daemon), cast("two", daemon)
+    assert first.ask(f"alloc {80 * MIB}") == "done"
+    refusal = f"GRADBUS_ENOMEM: 30 MiB were asked for, but user {os.geteuid()}'s quota of host memory is 100 MiB, with 80 MiB in use"
+    assert second.ask(f"alloc {30 * MIB}").startswith(refusal)
+    assert second.ask(f"alloc {20 * MIB}") == "done"
+    assert "quota of host memory" in second.ask("join world")
+    first.process.kill()
+    wait_for(lambda: second.ask(f"alloc {30 * MIB}") == "done")
+    second.end()
+    await_nothing_used(daemon)
+
+
+@needs_stand_in
+def test_gpu_memory_is_limited_on_the_simulator(start_daemon, cast, config, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(STAND_IN))
+    daemon = start_daemon(config("gpu-memory = 50M"))
+    (rank,) = cast("train", daemon)
+    assert "quota of GPU memory is 50 MiB, with 0 bytes in use" in rank.ask(f"gpu {60 * MIB}")
+    assert own_processes("gradbusd-gpu") == []
+    assert rank.ask(f"gpu {40 * MIB}") == "done"
+    assert own_processes("gradbusd-gpu")
+    assert census(daemon)["daemons"][0]["jobs"][0]["gpu_memory"] == 40 * MIB
+    assert "quota of GPU memory is 50 MiB, with 40 MiB in use" in rank.ask(f"gpu {20 * MIB}")
+    assert rank.ask("free") == rank.ask(f"gpu {50 * MIB}") == "done"
+    rank.process.kill()
+    await_nothing_used(daemon)
+
+
+def test_connections_are_limited_but_the_monitor_still_answers(start_daemon, cast, config):
+    daemon = start_daemon(config("connections = 2"))
+    ranks = cast("train", daemon, daemon, daemon)
+    assert "GRADBUS_ELIMIT" in ranks[2].greeting
+    assert "quota of connections is 2, with 2 in use" in ranks[2].greeting
+    assert census(daemon)["daemons"][0]["users"][0]["connections"] == {"used": 2, "limit": 2}
+    for rank in ranks[:2]:
+        rank.end()
+    await_nothing_used(daemon)
+
+
+def test_groups_pairs_and_accumulators_count_as_groups(start_daemon, cast, config):
+    daemon = start_daemon(config("groups = 2"))
+    ranks = together(cast("train", daemon, daemon), "join first", "join second")
+    assert "quota of groups is 2, with 2 in use" in ranks[1].ask("recv 0")
+    for line in ("enrol m", "join third"):
+        for rank in ranks:
+            rank.tell(line)
+        for rank in ranks:
+            assert "quota of groups is 2, with 2 in use" in rank.answer()
+    for rank in ranks:
+        rank.end()
+    await_nothing_used(daemon)
+
+
+def test_a_refusal_on_one_node_reaches_the_others(start_node, cast, config):
+    a = admitted(start_node("a", "--listen=127.0.0.1:0"))
+    b = admitted(start_node("b", a.join, config("groups = 0")))
+    ranks = cast("train", a, b)
+    for rank in ranks:
+        rank.tell("join world")
+    assert "quota of groups is 0" in ranks[1].answer()
+    assert "quota of groups is 0" in ranks[0].answer() + ranks[0].ask("sum 1")
+
+
+def test_descriptors_are_limited_and_all_given_back(start_daemon, cast, config):
+    daemon = start_daemon(config("descriptors = 40"))
+    (rank,) = together(cast("train", daemon), "enrol m", "submit", "take")
+    answers = [rank.ask(f"join {number}") for number in range(20)]
+    assert answers[0] == "done"
+    assert "quota of the daemon's descriptors is 40" in answers[-1]
+    rank.process.kill()
+    rank.process.wait()
+    wait_for(lambda: cast("next", daemon)[0].greeting == "done")
+    for pid in own_processes("actor"):
+        os.kill(pid, 9)
+    await_nothing_used(daemon)
+
+
+@pytest.mark.plain_build
+@needs_root
+def test_each_user_has_their_own_even_inside_namespaces(start_daemon, cast, config, as_user):
+    daemon = start_daemon(config("memory = 10M\n[user 1002]\nmemory = 20M"))
+    (plain,) = cast("train", daemon, command=as_user(1001, ACTOR))
+    (excepted,) = cast("train", daemon, command=as_user(1002, ACTOR))
+    assert plain.ask(f"alloc {6 * MIB}") == excepted.ask(f"alloc {20 * MIB}") == "done"
+
+    *become, program = as_user(1001, ACTOR)
+    container = [
+        *unshare("--pid", "--fork", "--ipc", "--net", "--mount-proc"),
+        "--map-root-user",
+        "--kill-child",
+    ]
+    inside = cast("boxed", daemon, daemon, command=[*become, *container, program])
+    if "unshare" in inside[0].greeting:
+        pytest.skip("ordinary users may not create namespaces here")
+    together(inside, "join world", "sum 1000")
+    assert "user 1001's quota of host memory is 10 MiB" in inside[0].ask(f"alloc {4 * MIB}")
+    boxed = next(job for job in census(daemon)["daemons"][0]["jobs"] if job["name"] == "boxed")
+    assert [rank["name"] for rank in boxed["groups"][0]["ranks"]] == ["actor", "actor"]

@@ -1,0 +1,134 @@
+"""gradbus trace, read as Perfetto reads it: slices on one thread must nest."""
+
+import collections
+import json
+
+import pytest
+from stage import await_end, together
+from tools import GRADBUS, run
+
+SLACK_US = 0.002
+
+
+def read_trace(daemon, folder):
+    """Gives each thread's operations by their names, each with its phases and their lengths."""
+    run(GRADBUS, "trace", "-o", folder / "trace.json", GRADBUS_SOCKET=daemon.socket)
+    trace = json.loads((folder / "trace.json").read_text())
+    assert trace["otherData"]["gradbus_trace_version"] == 1
+    events = trace["traceEvents"]
+    names = {
+        event["tid"]: event["args"]["name"].split(" (")[0]
+        for event in events
+        if event["name"] == "thread_name"
+    }
+    threads = collections.defaultdict(list)
+    for event in events:
+        if event.get("cat") not in ("operation", "phase", "arrival"):
+            continue
+        operations = threads[names[event["tid"]]]
+        assert event["ts"] >= 0
+        if event["cat"] == "operation":
+            assert not operations or event["ts"] >= operations[-1]["end"] - SLACK_US
+            operations.append(event | {"end": event["ts"] + event["dur"], "phases": {}})
+        elif event["cat"] == "arrival":
+            operations[-1]["arrival"] = event["ts"]
+        else:
+            phases = operations[-1]["phases"]
+            assert event["ts"] == pytest.approx(
+                operations[-1]["ts"] + sum(phases.values()), abs=SLACK_US
+            )
+            phases[event["name"]] = event["dur"]
+    for operation in (operation for operations in threads.values() for operation in operations):
+        assert sum(operation["phases"].values()) == pytest.approx(operation["dur"], abs=SLACK_US)
+    return threads, events
+
+
+def test_it_shows_each_ranks_arrival_wait_and_reduction(start_daemon, cast, folder):
+    daemon = start_daemon()
+    ranks = together(cast("train", daemon, daemon), "join world", "sum 1")
+    assert ranks[0].ask("start 200000") == ranks[0].ask("start 100") == "done"
+    together(ranks[1:], "sum 200000", "sum 100")
+    threads, _ = read_trace(daemon, folder)
+    early, late = threads["world: rank 0"], threads["world: rank 1"]
+    assert [operation["name"] for operation in early] == [
+        "allreduce #1",
+        "allreduce #2",
+        "allreduce #3",
+    ]
+    assert early[1]["args"]["bytes"] == 800000
+    assert early[1]["phases"]["wait"] == pytest.approx(
+        late[1]["arrival"] - early[1]["arrival"], abs=SLACK_US
+    )
+    assert list(late[1]["phases"]) == ["local reduction"]
+    assert early[2]["arrival"] < late[1]["arrival"] < early[2]["ts"]
+
+
+def test_between_nodes_it_shows_the_network(two_nodes, cast, folder):
+    a, b = two_nodes()
+    ranks = together(cast("train", a, a, b), "join world", "sum 1")
+    assert ranks[0].ask("start 200000") == ranks[1].ask("start 200000") == "done"
+    together(ranks[2:], "sum 200000")
+    together(ranks, "sum 1")
+    threads, _ = read_trace(a, folder)
+    assert set(threads) == {"world: rank 0", "world: rank 1"}
+    assert list(threads["world: rank 0"][1]["phases"]) == [
+        "wait",
+        "wait for other nodes",
+        "local reduction",
+        "network",
+    ]
+
+
+def test_after_a_crash_it_shows_the_wait_that_never_ended(start_daemon, cast, folder):
+    daemon = start_daemon()
+    ranks = together(cast("train", daemon, daemon), "join world", "sum 1")
+    assert ranks[0].ask("start 2") == "done"
+    for rank in reversed(ranks):
+        rank.process.kill()
+    await_end(daemon)
+    threads, events = read_trace(daemon, folder)
+    last = threads["world: rank 0"][-1]
+    assert (last["args"]["outcome"], list(last["phases"]), len(threads["world: rank 1"])) == (
+        "unfinished",
+        ["wait"],
+        1,
+    )
+    (failure,) = [event for event in events if event.get("cat") == "failure"]
+    assert (failure["name"], failure["ts"]) == (
+        "GRADBUS_EPEER_LOST",
+        pytest.approx(last["end"], abs=5),
+    )
+
+
+def test_it_stays_sound_while_the_ranks_overwrite_the_rings(start_daemon, start, folder):
+    daemon = start_daemon()
+    bench = start(
+        GRADBUS, "bench", "-b", 8, "-e", 8, "-n", 10**9, "-c", 0, GRADBUS_SOCKET=daemon.socket
+    )
+    seen = 0
+    while seen < 20:
+        assert bench.poll() is None
+        output = run("sh", "-c", f"{GRADBUS} trace; true", GRADBUS_SOCKET=daemon.socket)
+        events = json.loads(output)["traceEvents"] if output.startswith("{") else []
+        calls = [
+            event["args"]
+            for event in events
+            if event.get("cat") == "operation" and event["tid"] == 2
+        ]
+        numbers = [call["number"] for call in calls]
+        assert numbers == [numbers[0] + step for step in range(len(numbers))]
+        assert "mismatch" not in [call["outcome"] for call in calls]
+        seen += bool(calls)
+
+
+def test_with_nothing_to_show_it_leaves_the_file_alone(start_daemon, cast, folder):
+    daemon = start_daemon()
+    (folder / "trace.json").write_text("precious")
+    assert "no job" in run(
+        GRADBUS, "trace", "-o", folder / "trace.json", status=1, GRADBUS_SOCKET=daemon.socket
+    )
+    assert (folder / "trace.json").read_text() == "precious"
+    together(cast("train", daemon), "join world", "sum 1")
+    assert "No space left" in run(
+        GRADBUS, "trace", "-o", "/dev/full", status=1, GRADBUS_SOCKET=daemon.socket
+    )

@@ -32,6 +32,20 @@ int wire_send(int socket, const void *message, size_t bytes, const struct wire_f
     return sendmsg(socket, &header, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
 }
 
+/* Linux looks for a message and then for the peer's end, so it may report the end although a last
+ * message has come in between. */
+static ssize_t receive_before_end(int socket, struct msghdr *header) {
+    const int flags = MSG_DONTWAIT | MSG_TRUNC | MSG_CMSG_CLOEXEC;
+    struct msghdr again = *header;
+    ssize_t length = recvmsg(socket, header, flags);
+    if (length)
+        return length;
+    length = recvmsg(socket, &again, flags);
+    if (length > 0)
+        *header = again;
+    return MAX(length, 0);
+}
+
 ssize_t wire_receive(int socket, void *message, size_t capacity, struct wire_fds *fds) {
     union control control;
     struct iovec data = {message, capacity};
@@ -41,7 +55,7 @@ ssize_t wire_receive(int socket, void *message, size_t capacity, struct wire_fds
         /* Without the padding, in which the kernel would put one descriptor more. */
         header.msg_controllen = CMSG_LEN(sizeof fds->fds);
     }
-    ssize_t length = recvmsg(socket, &header, MSG_DONTWAIT | MSG_TRUNC | MSG_CMSG_CLOEXEC);
+    ssize_t length = receive_before_end(socket, &header);
     if (length < 0)
         return -errno;
     if (!fds)

@@ -40,6 +40,8 @@ if(GRADBUS_HAS_CUDA)
 endif()
 
 gradbus_test(unit base base)
+gradbus_test(unit wire shm)
+set_tests_properties(wire PROPERTIES RUN_SERIAL ON)
 gradbus_test(unit decisions daemon)
 gradbus_test(system fabric fabric)
 gradbus_test(unit holds daemon)

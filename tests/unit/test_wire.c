@@ -1,0 +1,48 @@
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "shm/wire.h"
+#include "tests/support/unit.h"
+
+enum { NONE = -1, STOP = -2 };
+
+static _Atomic int handed_over = NONE;
+
+static void *say_last_words(UNUSED void *argument) {
+    for (int fd; (fd = atomic_exchange(&handed_over, NONE)) != STOP;) {
+        if (fd == NONE)
+            continue;
+        wire_send(fd, "x", 1, NULL);
+        shutdown(fd, SHUT_RDWR);
+        close(fd);
+    }
+    return NULL;
+}
+
+/* A plain recvmsg loses about one in 100,000 of these, given two free CPUs. */
+TEST(a_message_that_is_sent_just_before_the_end_arrives) {
+    pthread_t sender;
+    assert_int_equal(pthread_create(&sender, NULL, say_last_words, NULL), 0);
+    ssize_t bytes = 1;
+    for (uint64_t end_ns = clock_now_ns() + 3 * NS_PER_S; bytes == 1 && clock_now_ns() < end_ns;) {
+        int ends[2];
+        assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends), 0);
+        handed_over = ends[1];
+        while ((bytes = wire_receive(ends[0], &(char){0}, 1, NULL)) == -EAGAIN) {
+        }
+        close(ends[0]);
+    }
+    handed_over = STOP;
+    pthread_join(sender, NULL);
+    assert_int_equal(bytes, 1);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_message_that_is_sent_just_before_the_end_arrives),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

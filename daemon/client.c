@@ -26,6 +26,7 @@
 #define LOOK_LIFE_NS (5 * NS_PER_MS)
 /* A dead client's last messages fit in its socket's buffer, and so in one long turn. */
 enum { MESSAGES_PER_TURN = 16, LAST_MESSAGES = 4096 };
+enum { GUESTS_PER_USER = 16 };
 
 static const char died[] = "died, or exited without leaving the group";
 
@@ -66,6 +67,8 @@ void client_drop(struct client *client, const char *fate) {
         holding_free_all(client);
         job_exit(client->job);
     }
+    if (client->is_guest)
+        client->payer.user->guests--;
     charge_release(&client->charge);
     payer_deinit(&client->payer);
     loop_timer_stop(&client->greeting);
@@ -118,10 +121,16 @@ static int agree_on_version(struct client *client, const struct wire_hello *hell
     return 0;
 }
 
+static int pay_for_descriptors(struct client *client) {
+    return charge_add(&client->charge, &client->payer, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
+}
+
 static int enter_job(struct client *client, const struct wire_hello *hello, size_t bytes) {
     if (bytes < sizeof *hello || !memchr(hello->job, 0, sizeof hello->job))
         return ERROR(GRADBUS_EPROTOCOL, "its greeting names no job");
     int status = check_user(client->server, client->uid);
+    if (status == 0 && client->is_guest)
+        status = pay_for_descriptors(client);
     if (status == 0)
         status = charge_add(&client->charge, &client->payer, RESOURCE_CONNECTIONS, 1);
     process_look(&client->process);
@@ -137,7 +146,7 @@ static int greet(struct client *client, const struct wire_query *query, size_t b
     int status = agree_on_version(client, hello);
     if (status == 0)
         status = bytes == sizeof *query && client->version >= WIRE_VERSION_MONITOR
-                     ? viewer_start(client, query->wants)
+                     ? viewer_start(client, query)
                      : enter_job(client, hello, bytes);
     if (client->socket.fd >= 0)
         client_welcome(client, status);
@@ -198,6 +207,14 @@ static int open_pidfd(int socket, pid_t pid) {
     return errno == ENOPROTOOPT && pid > 0 ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
 }
 
+static int pay_or_be_guest(struct client *client) {
+    struct user *user = client->payer.user;
+    int status = pay_for_descriptors(client);
+    client->is_guest = status < 0 && user->guests < GUESTS_PER_USER;
+    user->guests += client->is_guest;
+    return client->is_guest ? 0 : status;
+}
+
 static int set_up(struct client *client) {
     struct server *server = client->server;
     struct ucred peer;
@@ -211,8 +228,7 @@ static int set_up(struct client *client) {
     if (status == 0)
         status = payer_init(&client->payer, &server->users, peer.uid);
     if (status == 0)
-        status =
-            charge_add(&client->charge, &client->payer, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
+        status = pay_or_be_guest(client);
     if (status < 0)
         return status;
     client->death.fd = open_pidfd(client->socket.fd, peer.pid);

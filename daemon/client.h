@@ -16,6 +16,7 @@ struct client {
     uint32_t version;
     struct payer payer;
     struct charge charge;
+    bool is_guest;
     struct process process;
     uint64_t looked_ns;
     struct loop_watch socket, death;

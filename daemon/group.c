@@ -102,7 +102,7 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
     if (!group)
         return ERROR_NO_MEMORY();
     int status = paid_segment_init(
-        &group->memory, &job->payer, "gradbus-roster",
+        &group->memory, NULL, "gradbus-roster",
         roster_bytes(seats) + (spans_nodes ? lineup->size * sizeof(int32_t) : 0), job->backing);
     if (status < 0) {
         free(group);
@@ -131,6 +131,9 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
     /* After the span, which tells the other nodes of a refusal. */
     if (status == 0)
         status = charge_add(&group->memory.charge, &job->payer, RESOURCE_GROUPS, 1);
+    if (status == 0)
+        status = charge_block(&group->memory.charge, &job->payer, RESOURCE_MEMORY,
+                              group->memory.segment.bytes);
     /* Now, so that a lack of memory fails the join on every rank. */
     if (status == 0)
         status = channel_open(group, 0);

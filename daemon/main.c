@@ -1,10 +1,12 @@
 #include <fcntl.h>
+#include <pwd.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sysexits.h>
 #include <unistd.h>
 
@@ -17,6 +19,7 @@
 #include "daemon/server.h"
 #include "kernels/cpu/cpu.h"
 #include "shm/launch.h"
+#include "shm/records.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -47,6 +50,16 @@ static void see_all_gpus(void) {
         unsetenv("CUDA_VISIBLE_DEVICES");
 }
 
+/* Before it leaves the working directory. */
+static void anchor_records(void) {
+    const char *named = environment_text(RECORDS_VARIABLE);
+    char path[2 * PATH_MAX];
+    if (!named || *named == '/' || !getcwd(path, PATH_MAX))
+        return;
+    snprintf(path + strlen(path), PATH_MAX, "/%s", named);
+    setenv(RECORDS_VARIABLE, path, true);
+}
+
 static void unpin(void) {
     cpu_set_t all;
     memset(&all, 0xff, sizeof all);
@@ -58,6 +71,7 @@ static int shed_launcher(enum launcher launcher) {
     log_set_level(LOG_WARNING);
     closefrom(LAUNCH_LISTENER_FD + 1);
     see_all_gpus();
+    anchor_records();
     if (launcher == LAUNCHER_LIBRARY) {
         /* The rank reaps this process at once, and so never meets a child that it did not start. */
         pid_t child = fork();
@@ -70,10 +84,20 @@ static int shed_launcher(enum launcher launcher) {
     return chdir("/") < 0 ? ERROR_SYSTEM(errno, "cannot enter /") : 0;
 }
 
+/* Root can read any key, and the service cannot. */
+static void check_owner_of_key(const char *path) {
+    const struct passwd *service = geteuid() == 0 && *path ? getpwnam("gradbus") : NULL;
+    struct stat file;
+    if (service && stat(path, &file) == 0 && file.st_uid != service->pw_uid)
+        log_line(LOG_WARNING, "the service cannot read %s; for that, run: chown gradbus %s", path,
+                 path);
+}
+
 static int check(struct options *options, const struct command_line *line) {
     int status = options_load(options, line);
     if (status < 0)
         return status;
+    check_owner_of_key(options->cluster.key_file);
     printf("# %s%s\n", *options->config ? options->config : "There is no configuration file",
            *options->config ? " is valid." : ".");
     config_write(options, stdout);

@@ -3,5 +3,5 @@
 
 struct server;
 
-/* Changes nothing if it fails. */
-int reload(struct server *server);
+/* It logs the outcome, and changes nothing if it fails. */
+void reload_start(struct server *server);

@@ -22,7 +22,7 @@ int room_check(uint64_t bytes) {
 int paid_segment_init(struct paid_segment *paid, struct payer *payer, const char *label,
                       size_t bytes, gradbus_backing backing) {
     *paid = (struct paid_segment){.segment = SEGMENT_NONE};
-    int status = charge_block(&paid->charge, payer, RESOURCE_MEMORY, bytes);
+    int status = payer ? charge_block(&paid->charge, payer, RESOURCE_MEMORY, bytes) : 0;
     if (status == 0)
         status = room_check(bytes);
     if (status == 0)

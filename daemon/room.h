@@ -14,6 +14,7 @@ struct paid_segment {
     struct charge charge;
 };
 
+/* With no payer, the caller adds the charge. */
 int paid_segment_init(struct paid_segment *paid, struct payer *payer, const char *label,
                       size_t bytes, gradbus_backing backing);
 void paid_segment_deinit(struct paid_segment *paid);

@@ -59,16 +59,6 @@ void server_clients_changed(struct server *server) {
         loop_timer_stop(&server->idle);
 }
 
-static void on_reload(struct server *server) {
-    manager_tell_reloading();
-    struct text status = {0};
-    if (reload(server) < 0) {
-        text_append(&status, "kept the old settings: %s", error_text());
-        log_line(LOG_ERR, "%s", status.chars);
-    }
-    manager_tell_ready(status.length ? status.chars : "serving");
-}
-
 static void on_signal(struct loop_watch *watch) {
     struct server *server = CONTAINER_OF(watch, struct server, signals);
     struct signalfd_siginfo info;
@@ -79,7 +69,7 @@ static void on_signal(struct loop_watch *watch) {
     if (info.ssi_signo == SIGCHLD)
         foremen_reap(server);
     if (info.ssi_signo == SIGHUP && !server->options->launcher)
-        on_reload(server);
+        reload_start(server);
     if (info.ssi_signo == LAUNCH_RELEASE_SIGNAL && server->listener.is_inherited) {
         log_line(LOG_INFO, "will exit once there is no job");
         server->is_released = true;
@@ -172,8 +162,11 @@ static int start(struct server *server) {
     if (status < 0)
         return status;
     status = exporter_new(server, &options->metrics, &server->exporter);
-    if (status < 0)
+    if (status < 0 && !server->listener.is_inherited)
         return status;
+    /* A service has nobody at hand to correct it, and its jobs matter more. */
+    if (status < 0)
+        log_line(LOG_ERR, "%s; a reload tries again", error_text());
     server->last_work_ns = clock_now_ns();
     server_clients_changed(server);
     log_line(LOG_INFO, "version %s listening on %s (%s, %s, %u engines, at most %s)", VERSION_TEXT,
@@ -207,6 +200,7 @@ static void stop(struct server *server) {
     loop_run_posted(server->loop);
     pager_finish(&server->pager);
     pager_finish(&server->urgent_pager);
+    pager_finish(&server->reader);
     loop_run_posted(server->loop);
     cluster_free(server->cluster);
     mail_clear(server);
@@ -246,6 +240,7 @@ int server_run(struct options *options, const struct command_line *command_line)
     loop_timer_init(&server.idle, on_idle);
     pager_init(&server.pager, server.loop);
     pager_init(&server.urgent_pager, server.loop);
+    pager_init(&server.reader, server.loop);
     status = start(&server);
     if (status == 0)
         status = loop_run(server.loop);

@@ -15,6 +15,7 @@ struct server {
     struct engines *engines;
     struct pager pager;
     struct pager urgent_pager; /* for rounds, which must not wait for a newcomer's memory */
+    struct pager reader;       /* for a reload, since looking a user up may take the network */
     struct users users;
     struct list clients, jobs, foremen;
     struct cluster *cluster; /* NULL on a node that stands alone */

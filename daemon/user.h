@@ -20,6 +20,7 @@ struct meter {
     uint64_t rounds, failed_jobs;
     uint64_t refusals[RESOURCE_COUNT];
     _Atomic uint64_t engine_ns;
+    uint64_t next_survey_ns;
 };
 
 struct users {
@@ -38,6 +39,7 @@ struct user {
     uint64_t used[RESOURCE_COUNT];
     struct meter *meter;
     uint32_t viewers;
+    uint32_t guests; /* connections beyond the quota, which may yet turn out to be monitors */
 };
 
 /* A job or a connection of the user's. It outlives its charges. */

@@ -121,6 +121,17 @@ static bool must_go_on(const struct channel *channel, const struct goal *goal) {
     return goal ? sequence_before(channel->operation.sequence, goal->until) : needs_thread(channel);
 }
 
+static void mark_blocked(const struct channel *channel) {
+    struct ring *ring = &channel->map.page->rings[channel->group->seat];
+    uint64_t number = sequence_number(channel->operation.sequence);
+    if (atomic_load_explicit(&ring->blocked, memory_order_relaxed) == number)
+        return;
+    atomic_store_explicit(&ring->blocked_ticks, clock_ticks(), memory_order_relaxed);
+    atomic_store_explicit(&ring->blocked_kind, channel_oldest(channel)->descriptor.kind,
+                          memory_order_relaxed);
+    atomic_store_explicit(&ring->blocked, number, memory_order_release);
+}
+
 /* Returns whether there was something to do after all. */
 NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal) {
     uint32_t armed = bell_arm(&channel->map);
@@ -130,8 +141,10 @@ NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal
     vigil_look(channel, goal, goal != NULL);
     if (settle_if_failed(channel))
         return true;
-    bool naps = (channel->unpublished == channel->queue.next && !channel_is_held(channel)) ||
-                channel->gpu_phase > GPU_AWAITS_WORKER;
+    bool lacks_room = channel->unpublished == channel->queue.next && !channel_is_held(channel);
+    if (lacks_room && channel_oldest(channel))
+        mark_blocked(channel);
+    bool naps = lacks_room || channel->gpu_phase > GPU_AWAITS_WORKER;
     bool is_long = goal && channel->stall.waited_ns >= VIGIL_INTERVAL_NS;
     unlock(channel);
     if (is_long)

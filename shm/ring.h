@@ -99,6 +99,10 @@ struct ring {
      * channel has ended; and a word that changes as that channel gets on. */
     _Atomic uint64_t held, held_progress;
     _Atomic uint64_t bytes; /* `count` elements for each of its operations that has succeeded */
+    /* For the monitor: the number of an operation for which it finds no free entry, and since when.
+     */
+    _Atomic uint64_t blocked, blocked_ticks;
+    _Atomic uint32_t blocked_kind;
     struct ring_entry entries[RING_ENTRIES];
     _Alignas(4096) char eager[2][EAGER_BYTES];
     char staging[STAGING_SLOTS][STAGING_SLOT_BYTES];

@@ -17,7 +17,7 @@
 /* The version covers these messages, the layouts in roster.h, ring.h and signals.h, and the way
  * that collective/ cuts an operation and uses a ring. Version 2 only adds GPUs, 3 groups that span
  * nodes, 4 scaled sums and the search for deadlocks, 5 the accumulators of accumulator.h, 6
- * transfers, weights and the 8-bit floats, and 7 the monitor's query and a ring's count of bytes.
+ * transfers, weights and the 8-bit floats, and 7 the monitor's query and its words in a ring.
  */
 enum {
     WIRE_VERSION_OLDEST = 1,
@@ -45,8 +45,8 @@ struct wire_welcome {
     char text[ERROR_TEXT_BYTES];
 };
 
-/* In place of a greeting. The welcome is followed by one JSON document, in messages of at most
- * WIRE_SURVEY_BYTES, and the daemon then closes the connection. */
+/* In place of a greeting; a job's name or id picks that one. The welcome is followed by one JSON
+ * document, in messages of at most WIRE_SURVEY_BYTES, and the daemon then closes the connection. */
 struct wire_query {
     struct wire_hello hello;
     uint32_t wants;

@@ -12,7 +12,7 @@ groups:
         expr: increase(gradbus_cluster_lost_nodes_total[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has lost another node"
+          summary: "{{ $labels.instance }} has lost a node in mid-job"
           description: "'journalctl -u gradbus' there names it."
       - alert: GradbusCoordinatorUnreachable
         expr: gradbus_cluster_admitted == 0

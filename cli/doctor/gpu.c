@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/driver.h"
@@ -56,7 +57,7 @@ static void check_peer_access(const CUdevice *devices, int count) {
             count > 1 ? "every GPU reaches every other" : "it needs two GPUs");
 }
 
-static void check_mps(const json_t *census, CUdevice device) {
+static void check_mps(CUdevice device, bool has_service) {
     const char *folder = environment_text("CUDA_MPS_PIPE_DIRECTORY");
     char control[PATH_MAX];
     snprintf(control, sizeof control, "%s/control", folder ? folder : "/tmp/nvidia-mps");
@@ -70,20 +71,24 @@ static void check_mps(const json_t *census, CUdevice device) {
         remedy("run 'nvidia-cuda-mps-control -d' before the job and its daemon start");
         return;
     }
-    FOR_EACH_DAEMON (daemon, census) {
-        if (!has_field(daemon, "is_private") && integer_at(daemon, "uid") != geteuid()) {
-            finding(HEALTH_WARN, "MPS",
-                    "it serves one user at a time by default, and the daemon's workers are another "
-                    "user's");
-            remedy("start MPS with -multiuser-server, or give the job its own daemon with "
-                   "GRADBUS_EMBEDDED=1");
-            return;
-        }
+    if (has_service) {
+        finding(HEALTH_WARN, "MPS",
+                "it serves one user at a time by default, and the daemon's workers are another "
+                "user's");
+        remedy("start MPS with -multiuser-server, or give the job its own daemon with "
+               "GRADBUS_EMBEDDED=1");
+        return;
     }
     finding(HEALTH_OK, "MPS", "its control socket is %s", control);
 }
 
-static void check_nccl(bool is_in_cluster) {
+static bool is_on_own_path(void *library) {
+    char folder[PATH_MAX] = "";
+    const char *path = environment_text("LD_LIBRARY_PATH");
+    return path && dlinfo(library, RTLD_DI_ORIGIN, folder) == 0 && strstr(path, folder);
+}
+
+static void check_nccl(bool is_in_cluster, bool has_service) {
     void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
     enum health lack = is_in_cluster ? HEALTH_FAIL : HEALTH_WARN;
     if (!library) {
@@ -93,6 +98,9 @@ static void check_nccl(bool is_in_cluster) {
                 "libnccl.so.2 is gradbus's own shim here, and the daemon needs the real one");
     } else if (!dlsym(library, "ncclCommInitRankConfig")) {
         finding(lack, "NCCL", "it is too old");
+    } else if (has_service && is_on_own_path(library)) {
+        finding(HEALTH_WARN, "NCCL",
+                "it was found through LD_LIBRARY_PATH, which the service does not have");
     } else {
         int (*get_version)(int *) = (__typeof__(get_version))dlsym(library, "ncclGetVersion");
         int version = 0;
@@ -105,12 +113,15 @@ static void check_nccl(bool is_in_cluster) {
 }
 
 void check_gpus(const json_t *census, bool is_in_cluster) {
+    bool has_service = false;
+    FOR_EACH_DAEMON (daemon, census)
+        has_service |= !has_field(daemon, "is_private") && integer_at(daemon, "uid") != geteuid();
     CUdevice devices[MAX_GPUS] = {0};
     int count = check_driver(devices);
     check_peer_access(devices, count);
     if (count) {
-        check_mps(census, devices[0]);
-        check_nccl(is_in_cluster);
+        check_mps(devices[0], has_service);
+        check_nccl(is_in_cluster, has_service);
     } else {
         finding(HEALTH_SKIP, "MPS", "it needs a GPU");
         finding(HEALTH_SKIP, "NCCL", "it needs a GPU");

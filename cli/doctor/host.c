@@ -10,6 +10,7 @@
 #include "base/version.h"
 #include "cli/doctor/checks.h"
 #include "cli/monitor/words.h"
+#include "shm/endpoint.h"
 #include "shm/launch.h"
 #include "shm/segment.h"
 
@@ -35,6 +36,12 @@ void check_daemons(const json_t *census) {
     }
     if (count_at(census, "daemons"))
         return;
+    if (access(SYSTEM_SOCKET, F_OK) == 0) {
+        finding(HEALTH_WARN, "daemon",
+                "nothing listens at " SYSTEM_SOCKET
+                ", so jobs run without the service and its quotas");
+        remedy("see 'systemctl status gradbus gradbus.socket', and start them");
+    }
     char path[PATH_MAX];
     if (launch_locate_daemon(path)) {
         finding(HEALTH_OK, "daemon", "none is running, so each job will start %s for itself", path);

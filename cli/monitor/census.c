@@ -86,9 +86,13 @@ static void take_jobs(json_t *to, const json_t *from, const char *key,
 
 static int ask(const char *address, const struct census_options *options, json_t **survey,
                uint32_t *owner) {
+    struct wire_query query = {{WIRE_MAGIC, WIRE_VERSION_MONITOR, WIRE_VERSION, ""},
+                               options->wants};
+    if (options->job && strlen(options->job) < sizeof query.hello.job)
+        text_copy(query.hello.job, options->job, sizeof query.hello.job);
     for (useconds_t pause_us = FIRST_PAUSE_US;; pause_us *= 2) {
-        int status = query_daemon(address, options->wants,
-                                  options->is_hurried ? NS_PER_S : PATIENCE_NS, survey, owner);
+        int status = query_daemon(address, &query, options->is_hurried ? NS_PER_S : PATIENCE_NS,
+                                  survey, owner);
         if (status < 0 || !has_field(*survey, "is_awaiting") ||
             pause_us > (options->is_hurried ? HURRIED_PAUSE_US : LONGEST_PAUSE_US))
             return status;
@@ -202,6 +206,13 @@ json_t *census_take(const struct census_options *options) {
         add_records(census, options);
     sort_array(json_object_get(census, "ended"), latest_first, NULL);
     return census;
+}
+
+bool census_has_jobs(const json_t *census) {
+    FOR_EACH_AT (daemon, census, "daemons")
+        if (count_at(daemon, "jobs"))
+            return true;
+    return count_at(census, "ended") > 0;
 }
 
 bool census_has_errors(const json_t *census) {

@@ -26,4 +26,5 @@ int census_take_flag(struct census_options *options, int flag, char **argv);
 
 /* A daemon that cannot be asked is listed with an "error". */
 json_t *census_take(const struct census_options *options);
+bool census_has_jobs(const json_t *census);
 bool census_has_errors(const json_t *census);

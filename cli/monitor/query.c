@@ -27,9 +27,8 @@ static int explain_silence(uint64_t patience_ns) {
                  ns_to_seconds(patience_ns));
 }
 
-static int greet(int fd, uint32_t wants, uint64_t patience_ns) {
-    const struct wire_query query = {{WIRE_MAGIC, WIRE_VERSION_MONITOR, WIRE_VERSION, ""}, wants};
-    wire_send(fd, &query, sizeof query, NULL);
+static int greet(int fd, const struct wire_query *query, uint64_t patience_ns) {
+    wire_send(fd, query, sizeof *query, NULL);
     struct wire_welcome welcome = {0};
     ssize_t bytes = receive(fd, &welcome, sizeof welcome, clock_now_ns() + patience_ns);
     if (bytes == -ETIMEDOUT)
@@ -64,8 +63,8 @@ static int read_survey(int fd, uint64_t patience_ns, json_t **survey) {
     return *survey ? 0 : ERROR(GRADBUS_EDAEMON_LOST, "its answer broke off");
 }
 
-int query_daemon(const char *address, uint32_t wants, uint64_t patience_ns, json_t **survey,
-                 uint32_t *owner) {
+int query_daemon(const char *address, const struct wire_query *query, uint64_t patience_ns,
+                 json_t **survey, uint32_t *owner) {
     *survey = NULL;
     CLEANUP_CLOSE int fd = endpoint_connect(address, patience_ns);
     if (fd < 0) {
@@ -76,6 +75,6 @@ int query_daemon(const char *address, uint32_t wants, uint64_t patience_ns, json
     struct ucred peer = {.uid = (uid_t)-1};
     getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     *owner = peer.uid;
-    int status = greet(fd, wants, patience_ns);
+    int status = greet(fd, query, patience_ns);
     return status < 0 ? status : read_survey(fd, patience_ns, survey);
 }

@@ -55,27 +55,27 @@ static void print_group(const json_t *group, bool has_trouble) {
     if (json_is_object(latency))
         printf(", p50 %s, p99 %s", brief_time(number_at(latency, "p50")).chars,
                brief_time(number_at(latency, "p99")).chars);
-    if (!has_field(group, "ending"))
-        printf(", waiting %.0f%% of the time", 100 * number_at(group, "waiting"));
+    if (!has_field(group, "end_reason"))
+        printf(", waiting %.0f%% of the time", 100 * number_at(group, "waiting_share"));
     putchar('\n');
     if (has_trouble)
         print_last_operations(group);
-    if (has_field(group, "ending"))
+    if (has_field(group, "end_reason"))
         return;
     FOR_EACH_AT (rank, group, "ranks") {
         printf("      rank %lld (", integer_at(rank, "rank"));
         print_process(rank);
-        printf(") causes %.0f%% of the waiting\n", 100 * number_at(rank, "wait_share"));
+        printf(") causes %.0f%% of the waiting\n", 100 * number_at(rank, "blame_share"));
     }
     if (integer_at(group, "nodes") > 1)
         printf("      other nodes and the network cause %.0f%%\n",
-               100 * number_at(group, "other_nodes_wait_share"));
+               100 * number_at(group, "other_nodes_blame_share"));
 }
 
 static void print_accumulator(const json_t *accumulator) {
     printf("    accumulator \"%s\": %lld members, round %lld, version %lld\n",
            text_at(accumulator, "name"), integer_at(accumulator, "size"),
-           integer_at(accumulator, "round"), integer_at(accumulator, "version"));
+           integer_at(accumulator, "round"), integer_at(accumulator, "model_version"));
     FOR_EACH_AT (member, accumulator, "members") {
         printf("      member \"%s\" (", text_at(member, "member"));
         print_process(member);
@@ -88,7 +88,7 @@ static void print_accumulator(const json_t *accumulator) {
 static bool is_telling(const json_t *job, const json_t *group) {
     if (has_field(group, "failure"))
         return count_at(group, "last_operations") > 0;
-    return !has_field(job, "ended") && !has_field(group, "ending") && !has_field(group, "pair");
+    return !has_field(job, "ended") && !has_field(group, "end_reason") && !has_field(group, "pair");
 }
 
 static void print_job(const json_t *job, const struct page *page) {
@@ -101,10 +101,12 @@ static void print_job(const json_t *job, const struct page *page) {
                brief_time(number_at(job, "ended") - number_at(job, "started")).chars);
     else
         printf("%s, started %s ago, host memory %s, GPU memory %s",
-               count_at(job, "stalls") ? "STALLED" : "running",
+               count_at(job, "stalls")   ? "STALLED"
+               : json_is_object(failure) ? "running after a FAILURE"
+                                         : "running",
                brief_time(page->now_s - number_at(job, "started")).chars,
-               brief_bytes(number_at(job, "host_memory")).chars,
-               brief_bytes(number_at(job, "gpu_memory")).chars);
+               brief_bytes(number_at(job, "host_memory_bytes")).chars,
+               brief_bytes(number_at(job, "gpu_memory_bytes")).chars);
     printf(", %lld operations", integer_at(job, "operations"));
     printf(integer_at(job, "rounds") ? ", %lld rounds\n" : "\n", integer_at(job, "rounds"));
     FOR_EACH_AT (stall, job, "stalls")
@@ -113,6 +115,8 @@ static void print_job(const json_t *job, const struct page *page) {
         printf("    %s: %s.\n", text_at(failure, "status"), text_at(failure, "text"));
     if (has_field(failure, "stall"))
         printf("    By then %s.\n", text_at(json_object_get(failure, "stall"), "text"));
+    if (has_field(job, "is_partial"))
+        puts("    There is too much to show it all; ask for this job alone, with --job.");
     size_t shown = 0;
     FOR_EACH_AT (group, job, "groups")
         if (page->shows_all || (is_telling(job, group) && shown++ < MOST_GROUPS))
@@ -186,6 +190,10 @@ int command_status(int argc, char **argv) {
             return command_refuse("status");
     }
     CLEANUP_JSON json_t *census = census_take(&options);
+    if (options.job && !wants_json && !census_has_jobs(census) && !census_has_errors(census)) {
+        fputs("gradbus status: no job that you can see has that name or id\n", stderr);
+        return EXIT_FAILURE;
+    }
     if (wants_json) {
         json_dumpf(census, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(16));
         putchar('\n');

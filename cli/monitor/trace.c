@@ -135,6 +135,9 @@ static void add_group(struct trace *trace, const json_t *group) {
 }
 
 static void add_job(struct trace *trace, const json_t *job) {
+    if (has_field(job, "is_partial"))
+        fprintf(stderr, "gradbus trace: job \"%s\" has more groups than one trace takes\n",
+                text_at(job, "name"));
     trace->process = ++trace->thread;
     add_name(trace, "process_name",
              json_sprintf("job %s on %s", text_at(job, "name"), text_at(job, "node")));
@@ -199,7 +202,7 @@ static json_t *make_trace(const json_t *chosen) {
 static int write_trace(const json_t *chosen, const char *path) {
     if (!count_at(chosen, "jobs"))
         return ERROR(GRADBUS_EINVAL,
-                     "no job that is running or has lately ended has an operation to show");
+                     "there is no such job, running or lately ended, with an operation to show");
     CLEANUP_JSON json_t *trace = make_trace(chosen);
     bool is_file = path && strcmp(path, "-") != 0;
     FILE *stream = is_file ? fopen(path, "we") : stdout;

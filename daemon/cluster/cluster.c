@@ -83,7 +83,11 @@ void cluster_show_links(const struct cluster *cluster, link_viewer *show, void *
 }
 
 uint64_t cluster_losses(const struct cluster *cluster) {
-    return cluster->peers.losses + cluster->coordinator.losses;
+    return cluster->peers.losses;
+}
+
+uint64_t cluster_departures(const struct cluster *cluster) {
+    return cluster->coordinator.departures;
 }
 
 void cluster_tell_coordinator(struct cluster *cluster, const void *message, size_t bytes) {

@@ -55,8 +55,10 @@ typedef void link_viewer(void *context, const struct link_view *view);
 
 /* Its links to other daemons, and those that it is trying to make. */
 void cluster_show_links(const struct cluster *cluster, link_viewer *show, void *context);
-/* How often it has lost a node that it held or, as the coordinator, had admitted. */
+/* How often it has lost a node that it held. */
 uint64_t cluster_losses(const struct cluster *cluster);
+/* How often a node has left it, as the coordinator. */
+uint64_t cluster_departures(const struct cluster *cluster);
 
 /* Dropped while this node is not admitted. */
 void cluster_tell_coordinator(struct cluster *cluster, const void *message, size_t bytes);

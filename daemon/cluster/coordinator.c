@@ -57,7 +57,7 @@ static void unseat(struct seat *seat, const char *fate) {
              seat->node.name, fate);
     seat_free(seat);
     coordinator->epoch++;
-    coordinator->losses++;
+    coordinator->departures++;
     coordinator->events->node_left(coordinator->server, id);
 }
 

@@ -16,7 +16,7 @@ struct coordinator {
     struct net_address outward; /* where other machines reach this one; a wildcard until one has */
     struct list seats[COORDINATOR_BUCKETS]; /* by id */
     struct complaints complaints;
-    uint64_t losses;
+    uint64_t departures;
 };
 
 void coordinator_init(struct coordinator *coordinator, const struct link_terms *terms,

@@ -57,6 +57,10 @@ int key_read(const char *path, struct key *key) {
     /* Non-blocking, or opening a FIFO would wait for a writer. */
     CLEANUP_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     struct stat file;
+    if (fd < 0 && errno == EACCES)
+        return ERROR(GRADBUS_EDENIED,
+                     "cannot open the key file %s: Permission denied; it must belong to user %u",
+                     path, geteuid());
     if (fd < 0 || fstat(fd, &file) < 0)
         return ERROR_SYSTEM(errno, "cannot open the key file %s", path);
     if (!S_ISREG(file.st_mode))

@@ -47,7 +47,10 @@ static bool find_user(const char *name, uid_t *uid) {
 static int enter_user(struct config *config, const struct ini_entry *entry, const char *rest) {
     char name[64];
     rest += strspn(rest, " \t:.\"'");
-    text_copy(name, rest, MIN(strcspn(rest, "\"'") + 1, sizeof name));
+    size_t length = strcspn(rest, "\"', \t");
+    if (rest[length + strspn(rest + length, "\"'")])
+        return ERROR(GRADBUS_EINVAL, "[%s] must name one user", entry->section);
+    text_copy(name, rest, MIN(length + 1, sizeof name));
     uid_t uid;
     config->section = SECTION_USER;
     if (find_user(name, &uid)) {
@@ -92,6 +95,15 @@ static int set_key(struct config *config, enum key_id key, const struct ini_entr
     return key_set(config->options, key, key_names[key], value);
 }
 
+/* "75" is far more likely to lack its unit than to mean so many bytes. */
+static int check_unit(const char *name, const char *value) {
+    char *end;
+    double number = strtod(value, &end);
+    if (!strstr(name, "memory") || *end || number <= 0 || number >= MIB)
+        return 0;
+    return ERROR(GRADBUS_EINVAL, "%s is \"%s\"; give its unit, as in %sG", name, value, value);
+}
+
 static int take_entry(void *context, const struct ini_entry *entry) {
     struct config *config = context;
     if (!entry->key)
@@ -106,6 +118,8 @@ static int take_entry(void *context, const struct ini_entry *entry) {
                      entry->key, name, home);
     if (!is_at_home)
         return ERROR(GRADBUS_EINVAL, "%s belongs under [%s]", name, home);
+    if (check_unit(name, entry->value) < 0)
+        return GRADBUS_EINVAL;
     if (index < KEY_COUNT)
         return set_key(config, (enum key_id)index, entry);
     enum resource resource = (enum resource)(index - KEY_COUNT);

@@ -9,7 +9,7 @@
 #include "base/resources.h"
 
 const struct resource_kind resource_kinds[RESOURCE_COUNT] = {
-    [RESOURCE_MEMORY] = {"memory", "host_memory", "host memory", true},
+    [RESOURCE_MEMORY] = {"host-memory", "host_memory", "host memory", true},
     [RESOURCE_GPU_MEMORY] = {"gpu-memory", "gpu_memory", "GPU memory", true},
     [RESOURCE_CONNECTIONS] = {"connections", "connections", "connections", false},
     [RESOURCE_GROUPS] = {"groups", "groups", "groups", false},

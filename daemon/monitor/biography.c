@@ -9,15 +9,19 @@
 
 enum { RECORDS_PER_JOB = 16, ENDED_PER_USER = 16, ENDED_IN_ALL = 256 };
 
-/* A user's newest is kept whatever it takes. */
+/* Both limits hold for a user's failed jobs and for their others apart. The newest is always kept.
+ */
 #define ENDED_BYTES_PER_USER (8 * MIB)
 
 struct biography *biography_new(struct job *job) {
     struct biography *biography = malloc(sizeof *biography);
     if (!biography)
         return NULL;
-    *biography = (struct biography){
-        .job = job, .id = random_id(), .uid = job->uid, .began_ns = clock_now_ns()};
+    *biography = (struct biography){.job = job,
+                                    .id = random_id(),
+                                    .uid = job->uid,
+                                    .meter = job->payer.user->meter,
+                                    .began_ns = clock_now_ns()};
     text_copy(biography->name, job->name, sizeof biography->name);
     list_init(&biography->records);
     list_append(&job->server->biographies, &biography->link);
@@ -85,7 +89,8 @@ static void make_room(struct list *all, const struct biography *newest) {
     for (struct list *link = newest->link.previous; link != all;) {
         struct biography *other = CONTAINER_OF(link, struct biography, link);
         link = link->previous;
-        bool is_own = !other->job && other->uid == newest->uid;
+        bool is_own = !other->job && other->uid == newest->uid &&
+                      !other->fault.status == !newest->fault.status;
         own_count += is_own;
         own_bytes += is_own ? bytes_of(other) : 0;
         if ((is_own && (own_count > ENDED_PER_USER || own_bytes > ENDED_BYTES_PER_USER)) ||
@@ -99,7 +104,7 @@ void biography_close(struct biography *biography) {
     struct server *server = job->server;
     biography->job = NULL;
     if (biography->fault.status) {
-        job->payer.user->meter->failed_jobs++;
+        biography->meter->failed_jobs++;
         job_log(job, LOG_INFO, "ended after %s: %s", error_status_name(biography->fault.status),
                 biography->fault.text);
         if (server->options->launcher)

@@ -8,6 +8,7 @@ struct biography {
     struct job *job;  /* NULL once that has been freed */
     uint64_t id;
     uid_t uid;
+    struct meter *meter;
     char name[NAME_BYTES];
     uint64_t began_ns, ended_ns; /* the latter is 0 while it has clients */
     struct throughput throughput;

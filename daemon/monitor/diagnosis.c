@@ -11,6 +11,8 @@
 #include "daemon/span/span.h"
 #include "daemon/successor.h"
 
+enum { MOST_STALLS = 64 };
+
 /* A group's testimonies, by node. */
 struct hearing {
     struct group *group;
@@ -242,16 +244,22 @@ static void diagnose_round(const struct lodge *lodge, struct diagnosis *diagnosi
     json_array_append_new(diagnosis->stalls, stall_finish(&stall));
 }
 
+static bool has_room(const struct diagnosis *diagnosis) {
+    return json_array_size(diagnosis->stalls) < MOST_STALLS;
+}
+
 void diagnose_job(struct job *job, struct diagnosis *diagnosis) {
     LIST_FOR_EACH_OF (struct join, join, &job->joins)
-        diagnose_join(join, diagnosis);
+        if (has_room(diagnosis))
+            diagnose_join(join, diagnosis);
     LIST_FOR_EACH_OF (struct group, group, &job->groups) {
-        diagnose_split(group, diagnosis);
-        if (!group_has_failed(group))
+        if (has_room(diagnosis))
+            diagnose_split(group, diagnosis);
+        if (has_room(diagnosis) && !group_has_failed(group))
             diagnose_operations(group, diagnosis);
     }
     LIST_FOR_EACH_OF (struct lodge, lodge, &job->server->bureau.lodges)
-        if (lodge->job == job)
+        if (lodge->job == job && has_room(diagnosis))
             diagnose_round(lodge, diagnosis);
 }
 

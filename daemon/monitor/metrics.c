@@ -119,8 +119,9 @@ static void write_cluster(const struct server *server, FILE *page) {
                 "1 while the coordinator has admitted this node.");
     write_plain(page, "cluster_links", links, "Links to other nodes that are up.");
     write_plain(page, "cluster_lost_nodes_total", (double)cluster_losses(server->cluster),
-                "Times that a node was lost while it shared a group with this one, or left this "
-                "coordinator.");
+                "Times that a node was lost while it shared a group with this one.");
+    write_plain(page, "cluster_departures_total", (double)cluster_departures(server->cluster),
+                "Times that a node has left this coordinator, for whatever reason.");
 }
 
 void metrics_write(struct server *server, FILE *page) {
@@ -132,7 +133,7 @@ void metrics_write(struct server *server, FILE *page) {
                 ns_to_seconds(timebase_unix_ns(&timebase, server->began_ns)),
                 "When the daemon started, since 1970.");
     write_plain(page, "engines", server->options->engines, "Threads that may reduce.");
-    write_plain(page, "memory_limit_bytes", (double)server->options->memory_limit_bytes,
+    write_plain(page, "host_memory_limit_bytes", (double)server->options->memory_limit_bytes,
                 "The most shared memory for all users together.");
     figures_by_meter values = {0};
     measure(server, values);

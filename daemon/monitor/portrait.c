@@ -61,7 +61,7 @@ static json_t *list_ranks(const struct record *record, const struct waiting *wai
         json_t *rank = json_of_process(&record->ranks[seat].process, node);
         json_object_set_new(rank, "rank", json_integer(record->ranks[seat].title));
         json_array_append_new(
-            ranks, json_with(rank, "wait_share",
+            ranks, json_with(rank, "blame_share",
                              json_of_share(waiting->caused_ns[seat], waiting->total_ns)));
     }
     return ranks;
@@ -96,8 +96,8 @@ static json_t *describe_call(const struct record *record, const struct passage *
                      json_of_count(sequence_number(passage->sequence)), "count",
                      json_of_count(has_data ? call->count : 0), "type",
                      has_data ? dtype_names[call->dtype] : NULL, "bytes",
-                     json_of_count(has_data ? call->count * dtype_size(call->dtype) : 0), "gpu",
-                     (call->tag & TAG_GPU) != 0, "outcome",
+                     json_of_count(has_data ? call->count * dtype_size(call->dtype) : 0),
+                     "is_on_gpu", (call->tag & TAG_GPU) != 0, "outcome",
                      passage->is_mismatch ? "mismatch"
                      : passage->ended_ns  ? "done"
                                           : "unfinished");
@@ -186,13 +186,14 @@ json_t *portrait_of_group(const struct record *record, const struct sitting *sit
         "{s:o, s:o, s:i, s:i, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "id",
         json_of_count(record->serial), "name", json_of_text(record->name), "size", record->size,
         "nodes", record->nodes, "pair",
-        pair->is_one ? json_pack("[i, i]", pair->ranks[0], pair->ranks[1]) : json_null(), "ending",
-        json_of_text(record->has_ended ? record->fault.text : NULL), "failure",
+        pair->is_one ? json_pack("[i, i]", pair->ranks[0], pair->ranks[1]) : json_null(),
+        "end_reason", json_of_text(record->has_ended ? record->fault.text : NULL), "failure",
         portrait_of_fault(&record->fault, record->last_stall, sitting), "operations",
         json_of_count(record->throughput.operations), "bytes",
-        json_of_count(record->throughput.bytes), "latency_s", measure_latency(record), "waiting",
+        json_of_count(record->throughput.bytes), "latency_s", measure_latency(record),
+        "waiting_share",
         json_of_share(waiting.total_ns, (record->until_ns - waiting.from_ns) * record->seats),
-        "other_nodes_wait_share", json_of_share(waiting.elsewhere_ns, waiting.total_ns), "ranks",
+        "other_nodes_blame_share", json_of_share(waiting.elsewhere_ns, waiting.total_ns), "ranks",
         list_ranks(record, &waiting, sitting->node), "last_operations",
         list_last(record, &sitting->timebase));
     return sitting->wants_records ? json_with(group, "record", list_all(record, &sitting->timebase))

@@ -120,9 +120,12 @@ static void read_outcome(struct recorder *recorder, struct passage *passage) {
         passage->work_ns = MIN(passage->work_ns, (uint64_t)work_ns);
 }
 
-/* A rank writes over an entry only once it has published the operation before the new one. */
+/* A rank writes over an entry only once all have retired it, and it has published the operation
+ * before the new one. */
 static bool was_reused(const struct recorder *recorder, uint64_t sequence) {
     const struct channel_map *map = &recorder->channel->map;
+    if (!sequence_before(sequence, ring_first_needed(map)))
+        return false;
     for (uint32_t seat = 0; seat < map->roster->size; seat++) {
         uint64_t stamp =
             atomic_load_explicit(&ring_entry(map, seat, sequence - 1)->stamp, memory_order_acquire);

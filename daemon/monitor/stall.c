@@ -4,34 +4,46 @@
 
 #include "base/cleanup.h"
 
-enum { MOST_NAMED = 3 };
+enum { MOST_NAMED = 3, MOST_LISTED = 16 };
 
-static void add(struct stall *stall, json_t *culprit) {
+static bool is_urgent(const struct process *process) {
+    return process && (process->state == PROCESS_STOPPED || process->state == PROCESS_GONE);
+}
+
+/* Counts it, and says whether it is to be listed. */
+static bool admit(struct stall *stall, const struct process *process) {
+    stall->culprit_count++;
+    return (is_urgent(process) ? stall->urgent_count : json_array_size(stall->culprits)) <
+           MOST_LISTED;
+}
+
+/* One that runs may only be waiting for one that does not, so that comes first. */
+static void add(struct stall *stall, const struct process *process, json_t *culprit) {
     if (!stall->culprits)
         stall->culprits = json_array();
-    /* One that runs may only be waiting for one that does not. */
-    const char *state = json_string_value(json_object_get(culprit, "state"));
-    size_t place = json_array_size(stall->culprits);
-    if (state && (strcmp(state, "stopped") == 0 || strcmp(state, "gone") == 0))
-        for (place = 0; place < json_array_size(stall->culprits); place++)
-            if (!json_equal(json_object_get(json_array_get(stall->culprits, place), "state"),
-                            json_object_get(culprit, "state")))
-                break;
-    json_array_insert_new(stall->culprits, place, culprit);
+    json_array_insert_new(
+        stall->culprits,
+        is_urgent(process) ? stall->urgent_count++ : json_array_size(stall->culprits), culprit);
+    json_array_remove(stall->culprits, MOST_LISTED);
 }
 
 void stall_blame_rank(struct stall *stall, uint32_t rank, const struct process *process,
                       const char *node) {
+    if (!admit(stall, process))
+        return;
     json_t *culprit = json_of_process(process ? process : &(struct process){0}, node);
     if (!process)
         json_object_set_new(culprit, "state", json_string("absent"));
-    add(stall, json_with(json_with(culprit, "rank", json_integer(rank)), "member", json_null()));
+    add(stall, process,
+        json_with(json_with(culprit, "rank", json_integer(rank)), "member", json_null()));
 }
 
 void stall_blame_member(struct stall *stall, const char *member, const struct process *process,
                         const char *node) {
-    add(stall, json_with(json_with(json_of_process(process, node), "rank", json_null()), "member",
-                         json_of_text(member)));
+    if (admit(stall, process))
+        add(stall, process,
+            json_with(json_with(json_of_process(process, node), "rank", json_null()), "member",
+                      json_of_text(member)));
 }
 
 static void describe(const json_t *culprit, bool is_past, FILE *sentence) {
@@ -55,7 +67,7 @@ static void describe(const json_t *culprit, bool is_past, FILE *sentence) {
 }
 
 static void name_culprits(const struct stall *stall, FILE *sentence) {
-    size_t count = json_array_size(stall->culprits);
+    size_t count = stall->culprit_count;
     for (size_t index = 0; index < MIN(count, MOST_NAMED); index++) {
         fputs(index ? " and " : "", sentence);
         describe(json_array_get(stall->culprits, index), stall->is_past, sentence);
@@ -79,10 +91,10 @@ json_t *stall_finish(struct stall *stall) {
             fputs(stall->cause.chars, sentence);
         fclose(sentence);
     }
-    return json_pack("{s:o, s:s, s:o, s:i, s:o, s:o, s:o}", "text", json_of_text(text), "operation",
-                     stall->operation, "group", json_of_text(stall->group), "channel",
-                     stall->channel, "number",
-                     stall->number ? json_of_count(stall->number) : json_null(), "waited_s",
-                     json_of_seconds(stall->waited_ns), "waits_for",
-                     stall->culprits ? stall->culprits : json_array());
+    return json_pack(
+        "{s:o, s:s, s:o, s:i, s:o, s:o, s:o, s:o}", "text", json_of_text(text), "operation",
+        stall->operation, "group", json_of_text(stall->group), "channel", stall->channel, "number",
+        stall->number ? json_of_count(stall->number) : json_null(), "waited_s",
+        json_of_seconds(stall->waited_ns), "waits_for_count", json_of_count(stall->culprit_count),
+        "waits_for", stall->culprits ? stall->culprits : json_array());
 }

@@ -12,7 +12,8 @@ struct stall {
     uint64_t waited_ns;
     bool is_past;
 
-    json_t *culprits;  /* starts NULL */
+    json_t *culprits; /* starts NULL, and lists only the first few */
+    size_t culprit_count, urgent_count;
     const char *deed;  /* "call it" */
     struct text cause; /* what it waits for, if there is no culprit */
 };

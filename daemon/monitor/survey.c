@@ -15,11 +15,25 @@
 #include "daemon/server.h"
 #include "shm/records.h"
 
+/* The loop does nothing else meanwhile. Once one user's jobs have taken this much of its CPU time,
+ * the rest of them get no details. */
+#define OWNER_BUDGET_NS (400 * NS_PER_MS)
+
 struct survey {
     struct server *server;
     struct sitting sitting;
     bool is_awaiting;
+    uint64_t spent_ns[OWN_METERS + 1]; /* by the owner's meter */
+    uint64_t last_cpu_ns;
 };
+
+static bool can_afford(struct survey *survey, const struct biography *biography) {
+    uint64_t cpu_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
+    uint64_t *spent_ns = &survey->spent_ns[biography->meter - survey->server->users.meters];
+    *spent_ns += survey->last_cpu_ns ? cpu_ns - survey->last_cpu_ns : 0;
+    survey->last_cpu_ns = cpu_ns;
+    return *spent_ns < OWNER_BUDGET_NS;
+}
 
 static json_t *describe_member(const struct contributor *contributor, const char *node) {
     static const char *const stages[] = {"seeking", "loading", "catching up", "in step",
@@ -44,7 +58,7 @@ static json_t *describe_accumulator(const struct lodge *lodge, const char *node)
     char leader[GRADBUS_MEMBER_NAME_BYTES];
     text_copy(leader, steward->bulletin.leader.name, sizeof leader);
     return json_pack("{s:o, s:o, s:o, s:o, s:i, s:o, s:o}", "name", json_of_text(steward->key.name),
-                     "round", json_of_count(steward->head.round), "version",
+                     "round", json_of_count(steward->head.round), "model_version",
                      json_of_count(steward->head.version), "round_bytes",
                      json_of_count(steward->terms.count * dtype_size(steward->terms.dtype)), "size",
                      account_members(steward), "leader", json_of_text(*leader ? leader : NULL),
@@ -52,16 +66,19 @@ static json_t *describe_accumulator(const struct lodge *lodge, const char *node)
 }
 
 /* The job's first fault may be in a group that is still there. */
-static json_t *list_groups(const struct survey *survey, const struct biography *biography,
+static json_t *list_groups(struct survey *survey, const struct biography *biography,
                            json_t **failure) {
     json_t *groups = json_array();
     struct fault first = biography->fault;
     *failure = portrait_of_fault(&first, biography->last_stall, &survey->sitting);
     LIST_FOR_EACH_OF (struct record, record, &biography->records)
-        json_array_append_new(groups, portrait_of_group(record, &survey->sitting));
+        if (can_afford(survey, biography))
+            json_array_append_new(groups, portrait_of_group(record, &survey->sitting));
     if (!biography->job)
         return groups;
     LIST_FOR_EACH_OF (struct group, group, &biography->job->groups) {
+        if (!can_afford(survey, biography))
+            break;
         group_look_at_ranks(group);
         struct record *record = record_take(group);
         if (!record)
@@ -81,23 +98,25 @@ static json_t *describe_job(struct survey *survey, const struct biography *biogr
     struct job *job = biography->job;
     const struct sitting *sitting = &survey->sitting;
     struct diagnosis diagnosis = {json_array()};
-    if (job)
+    if (can_afford(survey, biography) && job)
         diagnose_job(job, &diagnosis);
     survey->is_awaiting |= diagnosis.is_awaiting;
     json_t *accumulators = json_array();
     LIST_FOR_EACH_OF (struct lodge, lodge, &survey->server->bureau.lodges)
-        if (lodge->job == job)
+        if (lodge->job == job && can_afford(survey, biography))
             json_array_append_new(accumulators, describe_accumulator(lodge, sitting->node));
     json_t *failure;
     json_t *groups = list_groups(survey, biography, &failure);
     return json_pack(
-        "{s:o, s:o, s:I, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "id",
+        "{s:b, s:o, s:o, s:I, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}",
+        "is_partial", !can_afford(survey, biography), "id",
         json_sprintf("%016" PRIx64, biography->id), "name", json_of_text(biography->name), "uid",
         (json_int_t)biography->uid, "node", json_of_text(sitting->node), "started",
         json_of_time(&sitting->timebase, biography->began_ns), "ended",
         json_of_time(&sitting->timebase, biography->ended_ns), "failure", failure, "stalls",
-        diagnosis.stalls, "host_memory", json_of_count(job ? job->payer.used[RESOURCE_MEMORY] : 0),
-        "gpu_memory", json_of_count(job ? job->payer.used[RESOURCE_GPU_MEMORY] : 0), "operations",
+        diagnosis.stalls, "host_memory_bytes",
+        json_of_count(job ? job->payer.used[RESOURCE_MEMORY] : 0), "gpu_memory_bytes",
+        json_of_count(job ? job->payer.used[RESOURCE_GPU_MEMORY] : 0), "operations",
         json_of_count(biography->throughput.operations), "bytes",
         json_of_count(biography->throughput.bytes), "rounds", json_of_count(biography->rounds),
         "groups", groups, "accumulators", accumulators);
@@ -161,16 +180,37 @@ static bool may_see(uid_t viewer, uid_t owner) {
     return viewer == 0 || viewer == owner;
 }
 
-char *survey_for(struct server *server, uid_t viewer, uint32_t wants) {
-    struct survey survey = survey_begin(server, wants & QUERY_RECORDS);
+static bool is_wanted(const struct biography *biography, const struct wire_query *query) {
+    char id[24];
+    char inert[4 * NAME_BYTES];
+    const char *job = query->hello.job;
+    snprintf(id, sizeof id, "%016" PRIx64, biography->id);
+    text_defuse(inert, biography->name, sizeof inert);
+    return ((query->wants & QUERY_ENDED) || !biography->ended_ns) &&
+           (!*job || strcmp(job, biography->name) == 0 || strcmp(job, inert) == 0 ||
+            strcmp(job, id) == 0);
+}
+
+/* The latest first, in case there is no time for all. */
+static json_t *list_jobs(struct survey *survey, uid_t viewer, const struct wire_query *query,
+                         bool have_ended) {
+    json_t *jobs = json_array();
+    struct list *all = &survey->server->biographies;
+    for (struct list *link = all->previous; link != all; link = link->previous) {
+        const struct biography *biography = CONTAINER_OF(link, struct biography, link);
+        if (may_see(viewer, biography->uid) && (biography->ended_ns != 0) == have_ended &&
+            is_wanted(biography, query))
+            json_array_append_new(jobs, describe_job(survey, biography));
+    }
+    return jobs;
+}
+
+char *survey_for(struct server *server, uid_t viewer, const struct wire_query *query) {
+    struct survey survey = survey_begin(server, query->wants & QUERY_RECORDS);
     uint64_t now_ns = survey.sitting.timebase.now_ns;
     biographies_expire(server, now_ns - MIN(now_ns, RECORD_LIFE_S * NS_PER_S));
-    json_t *jobs = json_array();
-    json_t *ended = json_array();
-    LIST_FOR_EACH_OF (struct biography, biography, &server->biographies)
-        if (may_see(viewer, biography->uid) && ((wants & QUERY_ENDED) || !biography->ended_ns))
-            json_array_append_new(biography->ended_ns ? ended : jobs,
-                                  describe_job(&survey, biography));
+    json_t *jobs = list_jobs(&survey, viewer, query, false);
+    json_t *ended = list_jobs(&survey, viewer, query, true);
     json_t *users = json_array();
     LIST_FOR_EACH_OF (struct user, user, &server->users.all)
         if (may_see(viewer, user->uid))

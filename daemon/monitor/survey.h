@@ -4,6 +4,5 @@
 
 #include "daemon/monitor/biography.h"
 
-/* `wants` is a wire_query's. */
-char *survey_for(struct server *server, uid_t viewer, uint32_t wants);
+char *survey_for(struct server *server, uid_t viewer, const struct wire_query *query);
 char *survey_of_ended_job(struct server *server, const struct biography *biography);

@@ -8,6 +8,20 @@ static size_t testimony_bytes(uint32_t seats) {
     return sizeof(struct testimony) + seats * sizeof(struct testimony_seat);
 }
 
+/* A rank cannot publish its call while another still needs all the entries. */
+static bool note_if_blocked(const struct recorder *recorder, uint32_t seat,
+                            struct testimony_channel *waiting) {
+    const struct ring *ring = &recorder->channel->map.page->rings[seat];
+    if (atomic_load_explicit(&ring->blocked, memory_order_acquire) !=
+        sequence_number(waiting->sequence))
+        return false;
+    uint64_t since_ns = timebase_ns(
+        recorder->timebase, atomic_load_explicit(&ring->blocked_ticks, memory_order_relaxed));
+    waiting->waited_ns = MAX(waiting->waited_ns, recorder->timebase->now_ns - since_ns + 1);
+    waiting->kind = atomic_load_explicit(&ring->blocked_kind, memory_order_relaxed);
+    return true;
+}
+
 static void examine(struct recorder *recorder, struct testimony *testimony) {
     uint32_t index = recorder->channel->map.index;
     uint64_t sequence = recorder->retired;
@@ -28,7 +42,10 @@ static void examine(struct recorder *recorder, struct testimony *testimony) {
     struct rank_set slow = {0};
     recorder_blame(recorder, &absent, &slow);
     for (uint32_t seat = 0; seat < testimony->head.count; seat++) {
-        testimony->seats[seat].absent ^= (uint32_t)!rank_set_has(&absent, seat) << index;
+        bool is_absent =
+            rank_set_has(&absent, seat) &&
+            (is_called || !note_if_blocked(recorder, seat, &testimony->channels[index]));
+        testimony->seats[seat].absent ^= (uint32_t)!is_absent << index;
         testimony->seats[seat].slow |= (uint32_t)rank_set_has(&slow, seat) << index;
     }
 }

@@ -4,5 +4,5 @@
 #include "daemon/client.h"
 
 /* On success it has welcomed the client and taken its socket, which is all that is left of it. */
-int viewer_start(struct client *client, uint32_t wants);
+int viewer_start(struct client *client, const struct wire_query *query);
 void viewers_stop(struct server *server);

@@ -12,7 +12,7 @@ USER_ID = 1500
 
 
 class Container:
-    def __init__(self, root, log):
+    def __init__(self, root):
         self.root = root
         flags = ["--quiet", "--register=no", "--keep-unit", "--private-network", "--boot"]
         self.nspawn = subprocess.Popen(
@@ -25,8 +25,7 @@ class Container:
                 root,
             ],
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=subprocess.DEVNULL,
         )
 
     def find_init(self):
@@ -49,7 +48,7 @@ class Container:
             self.init,
             "--all",
             "--root",
-            "--wd=/",
+            "--wd",
             "-S",
             uid,
             "-G",

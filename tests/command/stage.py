@@ -42,7 +42,8 @@ def together(ranks, *lines):
     for line in lines:
         for rank in ranks:
             rank.tell(line)
-        assert [rank.answer() for rank in ranks] == ["done"] * len(ranks)
+        answers = [rank.answer() for rank in ranks]
+        assert answers == ["done"] * len(ranks), answers
     return ranks
 
 

@@ -60,7 +60,7 @@ def test_the_check_prints_what_the_file_sets_and_flags_override_it(folder):
     ):
         assert f"\n{line}\n" in output
     assert re.search(
-        r"\[user 0\]\nmemory = unlimited\ngpu-memory = 1.5 GiB\n.*\ngroups = 7\n", output
+        r"\[user 0\]\nhost-memory = unlimited\ngpu-memory = 1.5 GiB\n.*\ngroups = 7\n", output
     )
     assert check(folder, output) == output
     assert "memory-limit = 1 GiB" in check(folder, PLAIN, "--memory-limit=1g")
@@ -87,7 +87,7 @@ def test_a_share_is_of_the_memory_that_the_default_is_three_quarters_of(folder):
         ),
         ("[daemon]\r\nheartbeat = 4s", 2, "the nearest is heartbeat-limit, under [cluster]"),
         ("# first\n[deamon]", 2, "unknown section [deamon]; the nearest is [daemon]"),
-        ("[user]\nmemory = 1G", 1, "the nearest is [users]"),
+        ("[user]\nhost-memory = 1G", 1, "the nearest is [users]"),
         ("engines = 2", 1, "engines belongs under [daemon]"),
         ("[users]\nengines = 2", 2, "engines belongs under [daemon]"),
         (
@@ -97,6 +97,8 @@ def test_a_share_is_of_the_memory_that_the_default_is_three_quarters_of(folder):
         ),
         ("[daemon]\nmemory-limit = 1,5G", 2, 'memory-limit is "1,5G"; it must be a size'),
         ("[daemon]\nmemory-limit = 101%", 2, "up to 100%"),
+        ("[users]\ngpu-memory = 40", 2, "give its unit, as in 40G"),
+        ("[user root, nobody]", 1, "must name one user"),
         ("[daemon]\nmemory-limit =", 2, 'memory-limit is ""'),
         (
             "[users]\ngpu-memory = 50%",
@@ -147,7 +149,8 @@ def test_paths_start_at_the_files_folder_and_may_be_long(folder, key):
     key.rename(deep / "key")
     output = check(
         folder,
-        f"[daemon]\nsocket = s\n[cluster]\nlisten = localhost:1\nkey-file = {deep.relative_to(folder)}/key",
+        "[daemon]\nsocket = s\n[cluster]\nlisten = localhost:1\n"
+        f"key-file = {deep.relative_to(folder)}/key",
     )
     assert f"socket = {folder}/s\n" in output
     assert f"key-file = {deep}/key\n" in output
@@ -200,11 +203,12 @@ def test_a_reload_applies_a_good_file_and_keeps_the_old_settings_after_a_bad_one
         (found,) = census(daemon)["daemons"]
         return found["host_memory"]["limit"], found["users"][0]["host_memory"]["limit"]
 
-    (folder / "conf").write_text("[users]\nmemory = 1M")
+    (folder / "conf").write_text("[users]\nhost-memory = 1M")
     daemon = start_daemon("--config", folder / "conf")
     (rank,) = cast("train", daemon)
     assert "quota" in rank.ask(f"alloc {2 << 20}")
-    good = f"[daemon]\nmemory-limit = 9M\nmetrics = 127.0.0.1:{port}\n[user {os.geteuid()}]\nmemory = 3M\n"
+    good = f"[daemon]\nmemory-limit = 9M\nmetrics = 127.0.0.1:{port}\n"
+    good += f"[user {os.geteuid()}]\nhost-memory = 3M\n"
     assert f"metrics at http://127.0.0.1:{port}" in reload(good, "reloaded")
     assert rank.ask(f"alloc {2 << 20}") == "done"
 
@@ -218,7 +222,7 @@ def test_a_reload_applies_a_good_file_and_keeps_the_old_settings_after_a_bad_one
     assert limits() == (9 << 20, 3 << 20)
 
     reload(
-        "[daemon]\nengines = 99\n[users]\nmemory = 1M",
+        "[daemon]\nengines = 99\n[users]\nhost-memory = 1M",
         "the change of engines takes effect at the next start",
     )
     assert "quota of host memory is 1 MiB, with 2 MiB in use" in rank.ask("alloc 1")

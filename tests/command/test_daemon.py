@@ -5,7 +5,17 @@ import socket
 import struct
 
 import pytest
-from tools import GRADBUS, GRADBUSD, PROBE, finish, needs_root, read_until, run, unshare
+from tools import (
+    GRADBUS,
+    GRADBUSD,
+    PROBE,
+    after_mounting,
+    finish,
+    needs_root,
+    read_until,
+    run,
+    unshare,
+)
 
 
 def works(daemon):
@@ -118,10 +128,6 @@ def test_running_out_of_descriptors_refuses_clients_and_passes(start_daemon, sta
     for client in clients[:-1]:
         finish(client)
     assert works(daemon)
-
-
-def after_mounting(*mounts):
-    return [*unshare("--mount"), "sh", "-c", " && ".join([*mounts, 'exec "$@"']), "-"]
 
 
 def test_a_small_dev_shm_gives_an_error_only_for_the_posix_backing(start_daemon):

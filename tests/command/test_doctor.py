@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from stage import together
-from tools import GRADBUS, PROBE, STAND_IN, needs_stand_in, read_until, run, unshare
+from tools import GRADBUS, PROBE, STAND_IN, after_mounting, needs_stand_in, read_until, run, unshare
 
 TOPICS = [
     "daemon",
@@ -64,20 +64,11 @@ def test_a_missing_daemon_fails_whether_named_or_to_be_started(start_daemon):
 
 @pytest.mark.plain_build
 def test_it_sees_what_the_daemon_is_short_of(start_daemon, cast):
-    script = 'mount -t tmpfs none /sys/fs/cgroup && echo 50000 100000 >/sys/fs/cgroup/cpu.max && exec "$@"'
+    quota = after_mounting(
+        "mount -t tmpfs none /sys/fs/cgroup", "echo 50000 100000 >/sys/fs/cgroup/cpu.max"
+    )
     daemon = start_daemon(
-        "--memory-limit=10M",
-        before=[
-            *unshare("--mount"),
-            "sh",
-            "-c",
-            script,
-            "-",
-            "prlimit",
-            "--nofile=100",
-            PROBE,
-            "no-uring",
-        ],
+        "--memory-limit=10M", before=[*quota, "prlimit", "--nofile=100", PROBE, "no-uring"]
     )
     findings = examine(daemon)
     assert findings["io_uring"].startswith("warn")
@@ -90,7 +81,8 @@ def test_it_sees_what_the_daemon_is_short_of(start_daemon, cast):
 
 
 def test_it_sees_that_huge_pages_are_denied(start_daemon):
-    deny = "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); os.execv(sys.argv[1], sys.argv[1:])"
+    disable_huge_pages = "ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)"
+    deny = f"import ctypes, os, sys; {disable_huge_pages}; os.execv(sys.argv[1], sys.argv[1:])"
     assert examine(start_daemon(), before=["python3", "-c", deny])["huge pages"].startswith("warn")
 
 

@@ -86,7 +86,7 @@ def test_counters_are_exact_and_outlast_the_job(start_daemon, cast, loop):
 
 @needs_prometheus
 def test_the_page_is_clean_and_holds_no_users_text(start_node, cast, folder):
-    (folder / "conf").write_text("[users]\nmemory = 1G\ngroups = 4")
+    (folder / "conf").write_text("[users]\nhost-memory = 1G\ngroups = 4")
     node = start_node("a", "--listen=127.0.0.1:0", ANY_PORT, "--config", folder / "conf")
     node.log = read_until(node, "admitted")
     together(cast(HOSTILE + "secret", node), "join secret", "sum 1")

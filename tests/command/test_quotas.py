@@ -29,24 +29,24 @@ def config(folder):
 
 
 def await_nothing_used(daemon):
-    """The monitor's own connection takes two descriptors."""
     wait_for(
         lambda: (
             [
                 [user[name]["used"] for name in RESOURCES]
                 for user in census(daemon)["daemons"][0]["users"]
             ]
-            == [[0, 0, 0, 0, 2]]
+            == [[0, 0, 0, 0, 0]]
         )
     )
     assert census(daemon)["daemons"][0]["host_memory"]["used"] == 0
 
 
 def test_host_memory_counts_all_of_a_users_jobs(start_daemon, cast, config):
-    daemon = start_daemon(config("memory = 100M"))
+    daemon = start_daemon(config("host-memory = 100M"))
     (first,), (second,) = cast("one", daemon), cast("two", daemon)
     assert first.ask(f"alloc {80 * MIB}") == "done"
-    refusal = f"GRADBUS_ENOMEM: 30 MiB were asked for, but user {os.geteuid()}'s quota of host memory is 100 MiB, with 80 MiB in use"
+    refusal = f"GRADBUS_ENOMEM: 30 MiB were asked for, but user {os.geteuid()}'s quota "
+    refusal += "of host memory is 100 MiB, with 80 MiB in use"
     assert second.ask(f"alloc {30 * MIB}").startswith(refusal)
     assert second.ask(f"alloc {20 * MIB}") == "done"
     assert "quota of host memory" in second.ask("join world")
@@ -65,7 +65,7 @@ def test_gpu_memory_is_limited_on_the_simulator(start_daemon, cast, config, monk
     assert own_processes("gradbusd-gpu") == []
     assert rank.ask(f"gpu {40 * MIB}") == "done"
     assert own_processes("gradbusd-gpu")
-    assert census(daemon)["daemons"][0]["jobs"][0]["gpu_memory"] == 40 * MIB
+    assert census(daemon)["daemons"][0]["jobs"][0]["gpu_memory_bytes"] == 40 * MIB
     assert "quota of GPU memory is 50 MiB, with 40 MiB in use" in rank.ask(f"gpu {20 * MIB}")
     assert rank.ask("free") == rank.ask(f"gpu {50 * MIB}") == "done"
     rank.process.kill()
@@ -97,14 +97,15 @@ def test_groups_pairs_and_accumulators_count_as_groups(start_daemon, cast, confi
     await_nothing_used(daemon)
 
 
-def test_a_refusal_on_one_node_reaches_the_others(start_node, cast, config):
+@pytest.mark.parametrize("quota", ["groups", "host-memory"])
+def test_a_refusal_on_one_node_reaches_the_others(start_node, cast, config, quota):
     a = admitted(start_node("a", "--listen=127.0.0.1:0"))
-    b = admitted(start_node("b", a.join, config("groups = 0")))
+    b = admitted(start_node("b", a.join, config(f"{quota} = 0")))
     ranks = cast("train", a, b)
     for rank in ranks:
         rank.tell("join world")
-    assert "quota of groups is 0" in ranks[1].answer()
-    assert "quota of groups is 0" in ranks[0].answer() + ranks[0].ask("sum 1")
+    assert f'see "{quota}"' in ranks[1].answer()
+    assert f'see "{quota}"' in ranks[0].answer() + ranks[0].ask("sum 1")
 
 
 def test_descriptors_are_limited_and_all_given_back(start_daemon, cast, config):
@@ -113,18 +114,18 @@ def test_descriptors_are_limited_and_all_given_back(start_daemon, cast, config):
     answers = [rank.ask(f"join {number}") for number in range(20)]
     assert answers[0] == "done"
     assert "quota of the daemon's descriptors is 40" in answers[-1]
-    rank.process.kill()
-    rank.process.wait()
-    wait_for(lambda: cast("next", daemon)[0].greeting == "done")
-    for pid in own_processes("actor"):
-        os.kill(pid, 9)
+    others = cast("more", daemon, daemon, daemon)
+    assert "quota of the daemon's descriptors" in others[-1].greeting
+    assert census(daemon)["daemons"][0]["users"][0]["descriptors"]["used"] >= 39
+    for each in (rank, *others):
+        each.process.kill()
     await_nothing_used(daemon)
 
 
 @pytest.mark.plain_build
 @needs_root
 def test_each_user_has_their_own_even_inside_namespaces(start_daemon, cast, config, as_user):
-    daemon = start_daemon(config("memory = 10M\n[user 1002]\nmemory = 20M"))
+    daemon = start_daemon(config("host-memory = 10M\n[user 1002]\nhost-memory = 20M"))
     (plain,) = cast("train", daemon, command=as_user(1001, ACTOR))
     (excepted,) = cast("train", daemon, command=as_user(1002, ACTOR))
     assert plain.ask(f"alloc {6 * MIB}") == excepted.ask(f"alloc {20 * MIB}") == "done"

@@ -26,8 +26,7 @@ def system():
     with tempfile.TemporaryDirectory(prefix="gradbus-") as name:
         root = Path(name) / "root"
         run("cp", "-a", os.environ["TEST_SYSTEM"], root)
-        with (Path(name) / "log").open("w") as log:
-            container = Container(root, log)
+        container = Container(root)
         try:
             container.await_boot()
             container.run(f"useradd --uid {USER_ID} --user-group --create-home trainer")
@@ -36,7 +35,13 @@ def system():
             yield container
         finally:
             container.halt()
-            print((Path(name) / "log").read_text()[-2000:])
+
+
+@pytest.fixture(autouse=True)
+def _show_journal(system):
+    """For a test that fails."""
+    yield
+    print(system.run("journalctl --lines=25 --output=cat"))
 
 
 @pytest.fixture
@@ -102,7 +107,8 @@ def test_it_runs_once_installed_as_its_own_user_and_hardened(system):
 def test_an_ordinary_user_runs_a_job_with_io_uring_and_affinity_at_hand(system, override):
     # Any call that the filter denies is now fatal.
     override(
-        "SystemCallErrorNumber=kill\nExecStart=\nExecStart=gradbusd --engines=2 --metrics=127.0.0.1:9477"
+        "SystemCallErrorNumber=kill\nExecStart=\n"
+        "ExecStart=gradbusd --engines=2 --metrics=127.0.0.1:9477"
     )
     pid = system.show("MainPID")
     assert "0 OK" in system.run(f"GRADBUS_ASSIST=0 {BENCH}", USER_ID)
@@ -119,13 +125,15 @@ def test_an_ordinary_user_runs_a_job_with_io_uring_and_affinity_at_hand(system, 
 
 def test_a_cluster_works_in_the_sandbox(system, override, start):
     key = "/etc/gradbus/cluster.key"
-    system.run(f"gradbus keygen {key}; chown gradbus {key}")
-    override(f"ExecStart=\nExecStart=gradbusd --listen=127.0.0.1:7000 --key-file={key}")
-    other = start(
-        *system.command(
-            f"gradbusd --socket=@b --node=b --coordinator=127.0.0.1:7000 --key-file={key} & read -r _ || kill $!; wait"
-        )
+    check = (
+        f"gradbus keygen {key}; gradbusd --check-config --listen=127.0.0.1:7000 --key-file={key}"
     )
+    system.run(re.search("run: (chown .*)", system.run(check))[1])
+    override(f"ExecStart=\nExecStart=gradbusd --listen=127.0.0.1:7000 --key-file={key}")
+    # UCX crosses loopback only under one boot id, and the sandbox does not see the container's.
+    beside = f"nsenter --mount --target {system.show('MainPID')}"
+    node = f"{beside} gradbusd --socket=@b --node=b --coordinator=127.0.0.1:7000 --key-file={key}"
+    other = start(*system.command(f"{node} & read -r _ || kill $!; wait"))
     wait_for(lambda: daemon_of(system)["cluster"]["links"])
     script = "GRADBUS_SOCKET={} GRADBUS_JOB=j GRADBUS_RANK={} GRADBUS_WORLD_SIZE=2 exec /opt/actor"
     both = [
@@ -180,7 +188,9 @@ def test_the_watchdog_is_fed_until_the_daemon_is_frozen(system, override):
 
 def test_a_reload_changes_a_quota_under_a_running_job_and_a_bad_one_fails(system, ranks):
     job, pid = ranks(), system.show("MainPID")
-    system.run(f"printf '[user trainer]\\nmemory = 20M\\n' >>{CONFIG}; systemctl reload gradbus")
+    system.run(
+        f"printf '[user trainer]\\nhost-memory = 20M\\n' >>{CONFIG}; systemctl reload gradbus"
+    )
     wait_for(lambda: daemon_of(system, USER_ID)["users"][0]["host_memory"]["limit"] == 20 << 20)
     assert "quota of host memory is 20 MiB" in job[0].ask(f"alloc {20 << 20}")
     system.run(f"echo 'memry = 1G' >>{CONFIG}; ! systemctl reload gradbus")
@@ -214,13 +224,15 @@ def test_the_journal_has_fields_and_stays_inert(system, ranks):
 
 def test_a_users_own_service_takes_precedence_once_they_enable_it(system):
     runtime = f"/run/user/{USER_ID}"
-    # Without logind, nothing else tells the user's manager where that is.
-    folder = system.root / "etc/systemd/system/user@.service.d"
-    folder.mkdir()
-    (folder / "test.conf").write_text("[Service]\nEnvironment=XDG_RUNTIME_DIR=/run/user/%i\n")
-    system.run(
-        f"install -d -o trainer -m 700 {runtime}; systemctl daemon-reload; systemctl start user@{USER_ID}"
-    )
+    # These stand in for logind.
+    for unit, lines in (
+        ("user", "Environment=XDG_RUNTIME_DIR=/run/user/%i"),
+        ("user-runtime-dir", "ExecStart=\nExecStart=install -d -o %i -m 700 /run/user/%i"),
+    ):
+        folder = system.root / f"etc/systemd/system/{unit}@.service.d"
+        folder.mkdir()
+        (folder / "test.conf").write_text(f"[Service]\n{lines}\n")
+    system.run(f"systemctl daemon-reload; systemctl start user@{USER_ID}")
     own = f"export XDG_RUNTIME_DIR={runtime} HOME=/home/trainer;"
     assert (
         system.run(f"{own} systemctl --user is-enabled gradbus.socket", USER_ID, status=1)
@@ -241,7 +253,8 @@ def test_an_upgrade_spares_running_jobs_and_keeps_the_configuration(system, rank
     system.run(f"echo '# mine' >>{CONFIG}")
     bump = "sed -i 's/^Version: .*/&+next/' next/DEBIAN/control"
     system.run(
-        f"cd /opt; dpkg-deb -R {Path(PACKAGE).name} next; {bump}; dpkg-deb -Znone -b next; dpkg -i next.deb"
+        f"cd /opt; dpkg-deb -R {Path(PACKAGE).name} next; {bump}; "
+        "dpkg-deb -Znone -b next; dpkg -i next.deb"
     )
     wait_for(
         lambda: "will exit once there is no job" in [entry["MESSAGE"] for entry in journal(system)]

@@ -96,6 +96,33 @@ def test_what_the_daemon_has_finished_is_no_stall_though_nobody_has_waited_for_i
     ]
 
 
+@pytest.mark.parametrize("count", [63, 64, 100])
+def test_a_backlog_that_fills_the_ring_is_a_stall(start_daemon, cast, count):
+    daemon = start_daemon()
+    ranks = together(cast("train", daemon, daemon), "join world")
+    together(ranks[:1], *["start 9"] * count)
+    stall = await_stall(daemon)
+    assert (stall["number"], culprits(stall)) == (1, [(1, ranks[1].pid, "running")])
+
+
+def test_a_rank_that_finds_no_free_entry_waits_for_the_one_that_holds_them(start_daemon, cast):
+    daemon = start_daemon()
+    ranks = together(cast("train", daemon, daemon), "join world")
+    together(ranks[1:], *["start 4096"] * 64)[0].stop()
+    together(ranks[:1], *["sum 4096"] * 64)[0].tell("sum 1")
+    stall = await_stall(daemon)
+    assert (stall["operation"], stall["number"]) == ("allreduce", 65)
+    assert culprits(stall) == [(1, ranks[1].pid, "stopped")]
+
+
+def test_a_stall_lists_only_so_many_ranks(start_daemon, cast):
+    daemon = start_daemon()
+    cast("train", daemon, *[None] * 1023)[0].tell("join world")
+    stall = await_stall(daemon)
+    assert (stall["waits_for_count"], len(stall["waits_for"])) == (1023, 16)
+    assert "and 1020 more" in stall["text"]
+
+
 @pytest.mark.parametrize("count", [1, 62, 63, 64, 65, 127, 128, 129, 200])
 def test_the_recorder_is_right_wherever_the_ring_stands(start_daemon, cast, count):
     daemon = start_daemon()
@@ -114,7 +141,7 @@ def test_the_late_rank_gets_the_blame_for_the_waiting(start_daemon, cast):
         rank.tell(f"lag {lag_ms}")
     wait_for(lambda: only_job(daemon)["operations"] >= 4)
     (group,) = only_job(daemon)["groups"]
-    shares = [rank["wait_share"] for rank in group["ranks"]]
+    shares = [rank["blame_share"] for rank in group["ranks"]]
     assert shares[1] == max(shares)
     assert sum(shares) == pytest.approx(1, abs=0.01)
     assert group["latency_s"]["p50"] <= group["latency_s"]["p99"] >= 0.15
@@ -199,7 +226,7 @@ def test_gpu_operations_are_counted_and_traced_on_the_simulator(start_daemon, mo
     )
     assert await_end(daemon)["failure"] is None
     events = json.loads(run(GRADBUS, "trace", GRADBUS_SOCKET=daemon.socket))["traceEvents"]
-    on_gpu = [event["args"] for event in events if event.get("args", {}).get("gpu")]
+    on_gpu = [event["args"] for event in events if event.get("args", {}).get("is_on_gpu")]
     assert {(call["operation"], call["bytes"], call["outcome"]) for call in on_gpu} == {
         ("allreduce", 4096, "done")
     }
@@ -256,18 +283,16 @@ def test_a_join_that_timed_out_is_remembered(start_daemon):
     assert "for rank 1 of 2 to join" in await_end(daemon)["failure"]["text"]
 
 
-def test_only_the_last_ended_jobs_are_kept(start_daemon):
+def test_only_the_last_ended_jobs_are_kept_but_good_ones_push_no_failure_out(start_daemon, cast):
     daemon = start_daemon()
+    together(cast("failed", daemon), "join world", "abort")[0].end()
     for number in range(19):
         run(PROBE, "who", GRADBUS_SOCKET=daemon.socket, GRADBUS_JOB=number)
-    wait_for(
-        lambda: (
-            [job["name"] for job in census(daemon)["ended"]]
-            == [str(number) for number in range(18, 2, -1)]
-        )
-    )
+    kept = {"failed", *map(str, range(3, 19))}
+    wait_for(lambda: {job["name"] for job in census(daemon)["ended"]} == kept)
     assert status(daemon, "--job", 7).count("  job ") == 1
-    assert status(daemon, "--all").count("  job ") == 16
+    assert status(daemon, "--all").count("  job ") == 17
+    assert "no job" in run(GRADBUS, "status", "--job", 1, status=1, GRADBUS_SOCKET=daemon.socket)
 
 
 @pytest.mark.plain_build
@@ -305,7 +330,8 @@ def test_a_job_that_ends_well_leaves_no_record_and_failed_ones_do_not_pile_up(tm
     ]
     for path in others:
         path.touch()
-    run(GRADBUS, "run", "-n", 1, "sh", "-c", f"(echo join w; echo abort) | {ACTOR}")
+    abort = ["sh", "-c", f"(echo join w; echo abort) | {ACTOR}"]
+    run("env", "-C", tmp_path, GRADBUS, "run", "-n", 1, *abort, GRADBUS_RECORDS="records")
     wait_for(lambda: not own_processes())
     assert [path.exists() for path in others] == [True] + [False] * 5 + [True] * 15
 

@@ -124,7 +124,7 @@ def test_it_stays_sound_while_the_ranks_overwrite_the_rings(start_daemon, start,
 def test_with_nothing_to_show_it_leaves_the_file_alone(start_daemon, cast, folder):
     daemon = start_daemon()
     (folder / "trace.json").write_text("precious")
-    assert "no job" in run(
+    assert "no such job" in run(
         GRADBUS, "trace", "-o", folder / "trace.json", status=1, GRADBUS_SOCKET=daemon.socket
     )
     assert (folder / "trace.json").read_text() == "precious"

@@ -20,7 +20,7 @@ TRAINER = BUILD / "examples/train_mlp"
 STAND_IN = BUILD / "tests/cudasim"
 ADMITTED = "admitted to the cluster"
 # Only there to turn a hang into a failure.
-PATIENCE = 120
+PATIENCE = int(os.environ.get("TEST_PATIENCE", "120"))
 
 
 needs_stand_in = pytest.mark.skipif(
@@ -123,3 +123,7 @@ def enter(process, *flags):
     """The start of a command in the namespaces of a process that unshare() started."""
     user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
     return ["nsenter", "--target", process.pid, *user, *flags]
+
+
+def after_mounting(*mounts):
+    return [*unshare("--mount"), "sh", "-c", " && ".join([*mounts, 'exec "$@"']), "-"]

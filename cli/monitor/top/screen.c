@@ -33,7 +33,7 @@ static const char *const help[][2] = {
     {"", ""},
     {"OPS/S", "operations or rounds a second"},
     {"B/S", "their bytes a second, as one rank passes them"},
-    {"P50 P99", "from the first rank's call to the end, over the last operations"},
+    {"P50 P99", "from the first rank's call to the end, over the last 63 operations"},
     {"HOST GPU", "memory that the daemon holds for the job"},
     {"WAIT", "the share of their time that ranks wait for a later one"},
     {"BLAME", "the share of that waiting which this rank causes"},

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "cli/monitor/census.h"
 #include "cli/monitor/top/banner.h"
 #include "cli/monitor/top/trends.h"
 #include "cli/monitor/words.h"
@@ -47,16 +48,19 @@ static double sort_value(const json_t *object, enum order order) {
     if (order == ORDER_LATENCY)
         return number_at(json_object_get(object, "latency_s"), "p99");
     if (order == ORDER_MEMORY)
-        return number_at(object, "host_memory") + number_at(object, "gpu_memory");
+        return number_at(object, "host_memory_bytes") + number_at(object, "gpu_memory_bytes");
     if (order == ORDER_WAIT)
-        return number_at(object, "waiting") + number_at(object, "wait_share");
+        return number_at(object, "waiting_share") + number_at(object, "blame_share");
     return order == ORDER_NAME ? 0 : number_at(object, order == ORDER_OPS ? "rate" : "byte_rate");
 }
 
-/* Stalled jobs move nothing, and are what people have come to see. */
+/* Stalled and failed jobs move nothing, and are what people have come to see. */
+static int trouble_of(const json_t *object) {
+    return count_at(object, "stalls") ? 2 : has_field(object, "failure");
+}
 static int compare(const json_t *a, const json_t *b, const void *context) {
     const struct layout *layout = context;
-    int stalls = (count_at(b, "stalls") > 0) - (count_at(a, "stalls") > 0);
+    int stalls = trouble_of(b) - trouble_of(a);
     double difference = sort_value(b, layout->order) - sort_value(a, layout->order);
     int order = difference             ? (difference > 0) - (difference < 0)
                 : has_field(a, "rank") ? (int)(integer_at(a, "rank") - integer_at(b, "rank"))
@@ -111,8 +115,8 @@ static struct row row_of(const json_t *object) {
         row.cells[COLUMN_P50] = brief_time(number_at(latency, "p50"));
         row.cells[COLUMN_P99] = brief_time(number_at(latency, "p99"));
     }
-    if (has_field(object, "waiting"))
-        set_share(&row, COLUMN_WAIT, number_at(object, "waiting"), true);
+    if (has_field(object, "waiting_share"))
+        set_share(&row, COLUMN_WAIT, number_at(object, "waiting_share"), true);
     return row;
 }
 
@@ -145,7 +149,7 @@ static void draw_group(const struct table *table, const json_t *group, bool is_l
     if (table->layout->hides_ranks)
         return;
     bool spans_nodes = integer_at(group, "nodes") > 1;
-    bool is_telling = number_at(group, "waiting") >= 0.1;
+    bool is_telling = number_at(group, "waiting_share") >= 0.1;
     sort_array(json_object_get(group, "ranks"), compare, table->layout);
     FOR_EACH_AT (rank, group, "ranks") {
         start_branch(table, 2,
@@ -153,7 +157,7 @@ static void draw_group(const struct table *table, const json_t *group, bool is_l
         sheet_print(table->sheet, STYLE_PLAIN, "rank %lld", integer_at(rank, "rank"));
         draw_process(table, rank);
         row = (struct row){.trend = json_object_get(rank, "trend"), .trend_top = 1};
-        set_share(&row, COLUMN_BLAME, number_at(rank, "wait_share"), is_telling);
+        set_share(&row, COLUMN_BLAME, number_at(rank, "blame_share"), is_telling);
         finish_row(table, &row);
     }
     if (spans_nodes) {
@@ -161,7 +165,7 @@ static void draw_group(const struct table *table, const json_t *group, bool is_l
         sheet_print(table->sheet, STYLE_PLAIN, "other nodes (%lld) and the network",
                     integer_at(group, "nodes") - 1);
         row = (struct row){0};
-        set_share(&row, COLUMN_BLAME, number_at(group, "other_nodes_wait_share"), is_telling);
+        set_share(&row, COLUMN_BLAME, number_at(group, "other_nodes_blame_share"), is_telling);
         finish_row(table, &row);
     }
 }
@@ -174,7 +178,7 @@ static void draw_accumulator(const struct table *table, const json_t *accumulato
     row.trend = NULL;
     finish_row(table, &row);
     sheet_print(table->sheet, STYLE_PLAIN, "  round %lld, version %lld",
-                integer_at(accumulator, "round"), integer_at(accumulator, "version"));
+                integer_at(accumulator, "round"), integer_at(accumulator, "model_version"));
     row = (struct row){.trend = json_object_get(accumulator, "trend")};
     finish_row(table, &row);
     FOR_EACH_AT (member, table->layout->hides_ranks ? NULL : accumulator, "members") {
@@ -191,7 +195,7 @@ static void draw_accumulator(const struct table *table, const json_t *accumulato
 
 static bool is_shown(const json_t *group) {
     return has_field(group, "failure") ||
-           (!has_field(group, "ending") &&
+           (!has_field(group, "end_reason") &&
             (!has_field(group, "pair") || integer_at(group, "operations")));
 }
 
@@ -204,8 +208,8 @@ static void draw_job(const struct table *table, const json_t *job) {
     if (table->has_several_nodes)
         sheet_print(sheet, STYLE_FAINT, "@%s", text_at(job, "node"));
     struct row row = row_of(job);
-    row.cells[COLUMN_HOST] = brief_bytes(number_at(job, "host_memory"));
-    row.cells[COLUMN_GPU] = brief_bytes(number_at(job, "gpu_memory"));
+    row.cells[COLUMN_HOST] = brief_bytes(number_at(job, "host_memory_bytes"));
+    row.cells[COLUMN_GPU] = brief_bytes(number_at(job, "gpu_memory_bytes"));
     finish_row(table, &row);
     size_t left = count_at(job, "accumulators");
     FOR_EACH_AT (group, job, "groups")
@@ -286,7 +290,7 @@ void table_draw(json_t *census, const struct layout *layout, struct sheet *sheet
     sort_array(json_object_get(all, "jobs"), compare, layout);
     FOR_EACH_AT (job, all, "jobs")
         draw_job(&table, job);
-    if (!count_at(all, "jobs"))
+    if (!count_at(all, "jobs") && !census_has_errors(census))
         sheet_wrap(sheet, STYLE_FAINT, "",
                    count_at(census, "daemons") ? "No jobs." : "No daemon is running.");
     FOR_EACH_AT (daemon, census, "daemons")

@@ -45,7 +45,7 @@ static void follow_group(const struct step *step, const json_t *job, json_t *gro
     FOR_EACH_AT (rank, group, "ranks") {
         struct text own = path;
         text_append(&own, "/%lld", integer_at(rank, "rank"));
-        extend_trend(rank, recall(step, own.chars, rank), number_at(rank, "wait_share"));
+        extend_trend(rank, recall(step, own.chars, rank), number_at(rank, "blame_share"));
     }
 }
 
@@ -64,12 +64,12 @@ static void follow_job(const struct step *step, json_t *job) {
     const json_t *busiest = NULL;
     FOR_EACH_AT (group, job, "groups") {
         follow_group(step, job, group);
-        if (!has_field(group, "ending") &&
+        if (!has_field(group, "end_reason") &&
             (!busiest || number_at(group, "rate") > number_at(busiest, "rate")))
             busiest = group;
     }
     json_object_set(job, "latency_s", json_object_get(busiest, "latency_s"));
-    json_object_set(job, "waiting", json_object_get(busiest, "waiting"));
+    json_object_set(job, "waiting_share", json_object_get(busiest, "waiting_share"));
 }
 
 void trends_add(json_t *census, json_t **memory) {

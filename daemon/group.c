@@ -254,17 +254,13 @@ void group_look_at_ranks(struct group *group) {
 
 struct throughput group_count(struct group *group) {
     struct throughput total = {0};
-    for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
-        struct throughput own = group->channels[index] ? recorder_count(group->channels[index])
-                                                       : (struct throughput){0};
-        total = (struct throughput){total.operations + own.operations, total.bytes + own.bytes};
-    }
-    uint64_t operations = total.operations - MIN(total.operations, group->counted.operations);
-    uint64_t bytes = total.bytes - MIN(total.bytes, group->counted.bytes);
-    struct throughput *sums[] = {&group->counted, &group->job->biography->throughput,
-                                 &group->job->payer.user->meter->throughput};
-    for (size_t index = 0; index < ARRAY_LENGTH(sums); index++)
-        *sums[index] =
-            (struct throughput){sums[index]->operations + operations, sums[index]->bytes + bytes};
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++)
+        if (group->channels[index])
+            throughput_add(&total, recorder_count(group->channels[index]));
+    struct throughput fresh = {total.operations - MIN(total.operations, group->counted.operations),
+                               total.bytes - MIN(total.bytes, group->counted.bytes)};
+    throughput_add(&group->counted, fresh);
+    throughput_add(&group->job->biography->throughput, fresh);
+    throughput_add(&group->job->payer.user->meter->throughput, fresh);
     return group->counted;
 }

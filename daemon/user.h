@@ -11,6 +11,11 @@ struct throughput {
     uint64_t operations, bytes;
 };
 
+static inline void throughput_add(struct throughput *sum, struct throughput more) {
+    sum->operations += more.operations;
+    sum->bytes += more.bytes;
+}
+
 /* Counts that only grow. The first so many users have one each, and the rest share the last. */
 enum { OWN_METERS = 64 };
 

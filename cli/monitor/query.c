@@ -46,21 +46,23 @@ static int greet(int fd, const struct wire_query *query, uint64_t patience_ns) {
 }
 
 static int read_survey(int fd, uint64_t patience_ns, json_t **survey) {
-    CLEANUP_FREE char *text = NULL;
+    char *text = NULL;
     size_t length = 0;
+    FILE *stream = open_memstream(&text, &length);
+    if (!stream)
+        return ERROR_NO_MEMORY();
     uint64_t deadline_ns = clock_now_ns() + patience_ns;
-    for (ssize_t bytes = 1; bytes > 0 && length < MOST_SURVEY_BYTES;
-         length += (size_t)MAX(bytes, 0)) {
-        char *longer = realloc(text, length + WIRE_SURVEY_BYTES);
-        if (!longer)
-            return ERROR_NO_MEMORY();
-        text = longer;
-        bytes = receive(fd, text + length, WIRE_SURVEY_BYTES, deadline_ns);
-        if (bytes == -ETIMEDOUT)
-            return explain_silence(patience_ns);
-    }
-    *survey = json_loadb(text, length, 0, NULL);
-    return *survey ? 0 : ERROR(GRADBUS_EDAEMON_LOST, "its answer broke off");
+    char part[WIRE_SURVEY_BYTES];
+    ssize_t bytes;
+    while ((bytes = receive(fd, part, sizeof part, deadline_ns)) > 0 &&
+           (size_t)ftell(stream) < MOST_SURVEY_BYTES)
+        fwrite(part, 1, (size_t)bytes, stream);
+    *survey = fclose(stream) == 0 ? json_loadb(text, length, 0, NULL) : NULL;
+    free(text);
+    if (*survey)
+        return 0;
+    return bytes == -ETIMEDOUT ? explain_silence(patience_ns)
+                               : ERROR(GRADBUS_EDAEMON_LOST, "its answer broke off");
 }
 
 int query_daemon(const char *address, const struct wire_query *query, uint64_t patience_ns,

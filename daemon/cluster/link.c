@@ -1,7 +1,7 @@
 #include "daemon/cluster/link.h"
 
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sodium.h>
 #include <stdarg.h>
 #include <string.h>
@@ -329,6 +329,7 @@ void link_describe(const struct link *link, struct link_view *view) {
         return;
     struct tcp_info info = {0};
     getsockopt(link->socket.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    view->round_trip_ns = info.tcpi_rtt * NS_PER_US;
+    /* The average would mostly measure delayed acknowledgements. */
+    view->round_trip_ns = info.tcpi_min_rtt * NS_PER_US;
     view->silent_ns = clock_now_ns() - link->heard_ns;
 }

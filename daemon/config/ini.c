@@ -145,10 +145,11 @@ static int load(const char *path, char **text) {
     size_t bytes = (size_t)file.st_size;
     if ((!S_ISREG(file.st_mode) && !S_ISCHR(file.st_mode)) || bytes > MOST_FILE_BYTES)
         return ERROR(GRADBUS_EINVAL, "%s is not a regular file of at most 1 MiB", path);
-    CLEANUP_FREE char *raw = calloc(bytes + 1, 1);
-    *text = calloc(2 * bytes + 1, 1);
-    if (!raw || !*text)
+    /* The file's own bytes go after the room for the text. */
+    *text = calloc(3 * bytes + 2, 1);
+    if (!*text)
         return ERROR_NO_MEMORY();
+    char *raw = *text + 2 * bytes + 1;
     ssize_t got = read(fd, raw, bytes);
     if (got < 0)
         return ERROR_SYSTEM(errno, "cannot read %s", path);
@@ -158,16 +159,20 @@ static int load(const char *path, char **text) {
     return 0;
 }
 
-int ini_read(const char *path, ini_listener *listener, void *context) {
-    CLEANUP_FREE char *text = NULL;
-    int status = load(path, &text);
-    if (status != 0)
-        return status;
-    struct reading reading = {listener, context, text};
-    int line = ini_parse_stream(next_line, &reading, take_key, &reading);
-    if (reading.status < 0 && (!line || line == reading.line))
-        return ERROR(reading.status, "%s:%d: %s", path, reading.line, error_text());
+static int parse(const char *path, struct reading *reading) {
+    int line = ini_parse_stream(next_line, reading, take_key, reading);
+    if (reading->status < 0 && (!line || line == reading->line))
+        return ERROR(reading->status, "%s:%d: %s", path, reading->line, error_text());
     return line ? ERROR(GRADBUS_EINVAL, "%s:%d: this is no KEY = VALUE, [SECTION] or # comment",
                         path, line)
                 : 0;
+}
+
+int ini_read(const char *path, ini_listener *listener, void *context) {
+    char *text = NULL;
+    int status = load(path, &text);
+    if (status == 0 && text)
+        status = parse(path, &(struct reading){listener, context, text});
+    free(text);
+    return status;
 }

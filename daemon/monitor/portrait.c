@@ -36,18 +36,33 @@ static uint64_t add_waiting(const struct record *record, size_t index, uint64_t 
     uint64_t elsewhere_ns = record->nodes > 1 ? (agreed_ns - complete_ns) * record->seats : 0;
     waiting->elsewhere_ns += elsewhere_ns;
     waiting->total_ns += waited_ns + elsewhere_ns;
-    waiting->from_ns = MIN(waiting->from_ns, passage->first_ns);
+
     return MAX(agreed_ns, passage->ended_ns);
 }
 
-static void measure_waiting(const struct record *record, struct waiting *waiting) {
-    *waiting = (struct waiting){.from_ns = record->until_ns};
-    uint64_t since_ns = 0;
+static bool starts_channel(const struct record *record, size_t index) {
+    return !index || record->passages[index - 1].channel != record->passages[index].channel;
+}
+
+/* From when on the record has every channel's operations. */
+static uint64_t complete_from_ns(const struct record *record) {
+    uint64_t first_ns = record->until_ns;
+    uint64_t cut_ns = 0;
     for (size_t index = 0; index < record->passage_count; index++) {
-        bool is_first =
-            !index || record->passages[index - 1].channel != record->passages[index].channel;
-        since_ns = add_waiting(record, index, is_first ? 0 : since_ns, waiting);
+        const struct passage *passage = &record->passages[index];
+        first_ns = MIN(first_ns, passage->first_ns);
+        if (starts_channel(record, index) && passage->sequence != FIRST_SEQUENCE)
+            cut_ns = MAX(cut_ns, passage->first_ns);
     }
+    return MIN(MAX(first_ns, cut_ns), record->until_ns);
+}
+
+static void measure_waiting(const struct record *record, struct waiting *waiting) {
+    *waiting = (struct waiting){.from_ns = complete_from_ns(record)};
+    uint64_t since_ns = 0;
+    for (size_t index = 0; index < record->passage_count; index++)
+        since_ns = add_waiting(
+            record, index, starts_channel(record, index) ? waiting->from_ns : since_ns, waiting);
 }
 
 static json_t *json_of_share(uint64_t part, uint64_t whole) {
@@ -117,8 +132,7 @@ static json_t *summarise(const struct record *record, size_t index,
 
 /* Of those that are queued on a channel, only the first says anything. */
 static bool is_telling(const struct record *record, size_t index) {
-    const struct passage *passage = &record->passages[index];
-    return !index || passage[-1].ended_ns || passage[-1].channel != passage->channel;
+    return starts_channel(record, index) || record->passages[index - 1].ended_ns;
 }
 
 static bool is_later(const struct passage *a, const struct passage *b) {

@@ -66,10 +66,10 @@ def test_it_shows_a_tree_in_80_columns_and_obeys_its_keys(open_top, busy_daemon)
     rates = r" +[\d.]+ +[1-9][\d.]*K +[\d.]+[um]?s +[\d.]+[um]?s"
     lines = [
         r"host ■·+ 9\d\.\dM of 1\.0G.*",
-        rf"the-busy-job \w+{rates} +[\d.]+M +0 +\d+% +[▁-█]*█[▁-█]*",
-        rf"└ world \(2\){rates} +\d+% +[▁-█]+",
-        r"  ├ rank 0  actor, pid \d+ +\d+% [▁-█]+",
-        r"  └ rank 1  actor, pid \d+ +\d+% [▁-█]+",
+        rf"the-busy-job \w+{rates} +[\d.]+M +0 +\d+% +[▁-▇]*▇[▁-▇]*",
+        rf"└ world \(2\){rates} +\d+% +[▁-▇]+",
+        r"  ├ rank 0  actor, pid \d+ +\d+% [▁-▇]+",
+        r"  └ rank 1  actor, pid \d+ +\d+% [▁-▇]+",
         "a-quiet-job",
     ]
     terminal.await_text("\n".join(lines))

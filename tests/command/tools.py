@@ -19,7 +19,7 @@ SURVIVOR = BUILD / "tests/survivor"
 TRAINER = BUILD / "examples/train_mlp"
 STAND_IN = BUILD / "tests/cudasim"
 ADMITTED = "admitted to the cluster"
-# Only there to turn a hang into a failure.
+# Only there to turn a hang into a failure. A shorter one saves time while a test is failing.
 PATIENCE = int(os.environ.get("TEST_PATIENCE", "120"))
 
 

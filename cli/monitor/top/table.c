@@ -69,8 +69,9 @@ static int compare(const json_t *a, const json_t *b, const void *context) {
 }
 
 static void draw_trend(const struct table *table, const struct row *row) {
-    static const char *const bars[] = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
-    static const char *const marks[] = {"_", ".", ",", "-", "=", "+", "*", "#"};
+    /* Full blocks would run into the row above. */
+    static const char *const bars[] = {"▁", "▂", "▃", "▄", "▅", "▆", "▇"};
+    static const char *const marks[] = {"_", ".", ",", "-", "=", "+", "#"};
     size_t count = json_array_size(row->trend);
     size_t first = count - MIN(count, (size_t)table->trend_columns);
     double top = row->trend_top;
@@ -78,7 +79,7 @@ static void draw_trend(const struct table *table, const struct row *row) {
         top = MAX(top, json_number_value(json_array_get(row->trend, index)));
     for (size_t index = first; index < count; index++) {
         double value = json_number_value(json_array_get(row->trend, index));
-        size_t level = value > 0 ? (size_t)(value / top * 7 + 0.5) : 0;
+        size_t level = value > 0 ? (size_t)(value / top * 6 + 0.5) : 0;
         sheet_print(table->sheet, row->trend_top ? STYLE_WARNING : STYLE_TREND, "%s%s",
                     index == first ? " " : "",
                     sheet_choose(table->sheet, bars[level], marks[level]));

@@ -23,8 +23,8 @@ COMMANDS = ["run", "bench", "status", "top", "trace", "doctor", "keygen"]
 
 def assert_pinned(name, today):
     pinned = set((FORMATS / name).read_text().splitlines())
-    assert not pinned - today, "these have been released"
-    assert not today - pinned, f"add these to {name}"
+    assert not pinned - today, f"these have been released: {sorted(pinned - today)}"
+    assert not today - pinned, f"add these to {name}: {sorted(today - pinned)}"
 
 
 def test_constants_layouts_and_functions_are_as_released(folder):
@@ -88,7 +88,7 @@ def test_the_monitor_keeps_its_fields_and_metrics(start_node, cast, folder):
     a = start_node("a", "--listen=127.0.0.1:0", ANY_PORT, "--config", folder / "conf")
     log = read_until(a, "listening")
     b = admitted(start_node("b", admitted(a).join))
-    ranks = together(cast("failed", a, a), "join world", "sum 1", "start 1")
+    ranks = together(cast("failed", a, a), "join world", "sum 1")
     assert ranks[0].ask("start 1") == "done"
     ranks[1].process.kill()
     wait_for(lambda: census(a)["daemons"][0]["jobs"][0]["failure"])

@@ -12,12 +12,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_FLOATS = 1 << 18 };
+enum { MOST_REQUESTS = 1024, MOST_FLOATS = 1 << 18 };
 
 static gradbus_client *client;
 static gradbus_group *group;
 static gradbus_accumulator *accumulator;
 static void *buffer, *floats;
+static gradbus_request *requests[MOST_REQUESTS];
+static size_t request_count;
 
 static int sum(size_t count, const gradbus_call *call) {
     int status =
@@ -76,7 +78,6 @@ static int take(void) {
 
 static int act(const char *verb, const char *word) {
     size_t number = strtoul(word, NULL, 10);
-    gradbus_request *request;
     gradbus_group *child;
     if (strcmp(verb, "join") == 0)
         return gradbus_join(client, &(gradbus_join_options){.name = word}, &group);
@@ -86,8 +87,10 @@ static int act(const char *verb, const char *word) {
         return gradbus_abort(group, word);
     if (strcmp(verb, "split") == 0)
         return gradbus_split(group, 0, 0, &child, NULL);
-    if (strcmp(verb, "sum") == 0 || strcmp(verb, "start") == 0)
-        return sum(number, verb[1] == 't' ? &(gradbus_call){.request = &request} : NULL);
+    if (strcmp(verb, "sum") == 0)
+        return sum(number, NULL);
+    if (strcmp(verb, "start") == 0 && request_count < MOST_REQUESTS)
+        return sum(number, &(gradbus_call){.request = &requests[request_count++]});
     if (strcmp(verb, "lag") == 0)
         return lag(number);
     if (strcmp(verb, "recv") == 0)
@@ -124,5 +127,8 @@ int main(void) {
     }
     gradbus_accumulator_leave(accumulator);
     gradbus_disconnect(client);
+    while (request_count--)
+        if (requests[request_count])
+            gradbus_wait(requests[request_count]);
     return 0;
 }

@@ -66,6 +66,7 @@ foreach(name accumulator bad_input churn collectives elastic failure garbage gro
   gradbus_test(system ${name} harness)
 endforeach()
 
+add_subdirectory(chaos)
 if(GRADBUS_HAS_CUDA)
   add_subdirectory(gpu)
   add_subdirectory(bundle)

@@ -1,0 +1,43 @@
+#include <cuda.h>
+
+#include "tests/chaos/victim.h"
+
+#define CU(call) REQUIRE((call) == CUDA_SUCCESS)
+
+static CUstream stream;
+
+int memory_start(int seat) {
+    int count;
+    CUdevice device;
+    CUcontext context;
+    CU(cuInit(0));
+    CU(cuDeviceGetCount(&count));
+    CU(cuDeviceGet(&device, seat % count));
+    CU(cuDevicePrimaryCtxRetain(&context, device));
+    CU(cuCtxSetCurrent(context));
+    CU(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    return seat % count;
+}
+
+void *memory_ordinary(size_t bytes) {
+    union {
+        CUdeviceptr address;
+        void *pointer;
+    } memory;
+    CU(cuMemAlloc(&memory.address, bytes));
+    return memory.pointer;
+}
+
+void memory_copy(void *to, const void *from, size_t bytes) {
+    /* A failed call may have left copies queued. */
+    CU(cuCtxSynchronize());
+    CU(cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, stream));
+    CU(cuStreamSynchronize(stream));
+}
+
+void memory_vary(gradbus_call *call, uint64_t *dice) {
+    if (random_below(dice, 2)) {
+        call->flags |= GRADBUS_CALL_STREAM;
+        call->stream = stream;
+    }
+}

@@ -1,0 +1,53 @@
+/* victim rank|member BOARD SEED */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "tests/chaos/victim.h"
+
+enum { MOST_DAWDLING_US = 8000 };
+
+bool victim_survives(const struct victim *victim, int status) {
+    REQUIRE_THAT(status == 0 || status == GRADBUS_EPEER_LOST || status == GRADBUS_ETIMEOUT ||
+                     status == GRADBUS_EDAEMON_LOST || status == GRADBUS_EABORTED ||
+                     (status == GRADBUS_EDEVICE && victim->device != GRADBUS_HOST),
+                 "no fault explains %s: %s", gradbus_status_name(status), gradbus_last_error());
+    if (status)
+        printf("%s: %s\n", gradbus_status_name(status), gradbus_last_error());
+    return status == 0;
+}
+
+void victim_count(const struct victim *victim, bool is_with_all) {
+    victim->board->checked[victim->seat]++;
+    victim->board->checked_with_all[victim->seat] += is_with_all;
+}
+
+void victim_dawdle(struct victim *victim) {
+    if (random_below(&victim->dice, 2))
+        usleep((useconds_t)random_below(&victim->dice, MOST_DAWDLING_US));
+}
+
+static int variable(const char *name) {
+    const char *text = getenv(name);
+    REQUIRE(text);
+    return (int)strtol(text, NULL, 10);
+}
+
+int main(int argc, char **argv) {
+    REQUIRE(argc == 4);
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    int fd = open(argv[2], O_RDWR | O_CLOEXEC);
+    REQUIRE(fd >= 0 && ftruncate(fd, sizeof(struct board)) == 0);
+    struct victim victim = {
+        .board = mmap(NULL, sizeof(struct board), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0),
+        .seat = variable("GRADBUS_RANK"),
+        .seats = variable("GRADBUS_WORLD_SIZE"),
+        .dice = strtoull(argv[3], NULL, 10),
+    };
+    REQUIRE(victim.board != MAP_FAILED && victim.seats <= MOST_SEATS);
+    victim.device = memory_start(victim.seat);
+    if (strcmp(argv[1], "rank") == 0)
+        rank_run(&victim);
+    member_run(&victim);
+}

@@ -1,0 +1,50 @@
+/* A process of a job that tests/command/chaos.py torments. It works until it is killed, and gets
+ * over every failure that a fault can cause. Any other, or a wrong result, ends it with status 1.
+ */
+#pragma once
+
+#include <gradbus.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "tests/support/reference.h"
+#include "tests/support/require.h"
+
+enum { MOST_SEATS = 8, TICKETS = 1 << 20, SUCCESSIONS = 1 << 16 };
+
+/* A file that the job's processes share, and that outlasts them. chaos.py reads the counts. */
+struct board {
+    _Atomic uint64_t checked[MOST_SEATS], checked_with_all[MOST_SEATS];
+    _Atomic uint64_t last_ticket;
+    /* One for each gradient. */
+    struct ticket {
+        _Atomic uint64_t is_offered;
+        _Atomic uint64_t fate; /* the model that it went into, or that it was refused */
+    } tickets[TICKETS];
+    /* What became of a model, and who saw that first. */
+    struct succession {
+        _Atomic uint64_t halves; /* 32 bits of the hash before, and 32 of the one after */
+        _Atomic int32_t pid;
+    } successions[SUCCESSIONS];
+};
+
+struct victim {
+    struct board *board;
+    int seat, seats, device;
+    uint64_t dice;
+};
+
+_Noreturn void rank_run(struct victim *victim);
+_Noreturn void member_run(struct victim *victim);
+
+/* Whether the status is 0. Requires that a fault can explain any other. */
+bool victim_survives(const struct victim *victim, int status);
+void victim_count(const struct victim *victim, bool is_with_all);
+void victim_dawdle(struct victim *victim);
+
+/* host.c or gpu.c. Copies have ended when they return. */
+int memory_start(int seat);
+void *memory_ordinary(size_t bytes);
+void memory_copy(void *to, const void *from, size_t bytes);
+/* Now and then has the call go on a stream, where there is one. */
+void memory_vary(gradbus_call *call, uint64_t *dice);

@@ -1,0 +1,296 @@
+"""Jobs of several users on three nodes, and storms of faults. tests/chaos has their processes.
+
+A storm deals its faults in quick succession. In the calm after it, every process must get checked
+results again with all of its job. A seed fixes the faults, though not the instants that they hit.
+"""
+
+import collections
+import contextlib
+import heapq
+import itertools
+import os
+import re
+import signal
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+from stage import census
+from tools import GRADBUSD, PATIENCE, environment
+
+COORDINATOR = "node0:7000"
+# The ranks' timeout, the heartbeat limit and the eviction time. Stops and cuts straddle it.
+LIMIT_S = 1
+FAULTS_IN_A_STORM = 25
+MOST_SECONDS_BETWEEN_FAULTS = 0.1
+RESULTS_IN_A_CALM = 3
+MOST_SEATS = 8
+# As the allocator and the records of ended jobs keep some, private memory only levels off.
+HEAP_SLACK_BYTES = 8 << 20
+LASTING_THREADS = ("gradbusd", "gradbus-engine", "gradbus-pager")
+
+
+def threads_of(folder):
+    names = []
+    for path in folder.glob("task/*/comm"):
+        with contextlib.suppress(OSError):
+            names.append(path.read_text().strip())
+    return names
+
+
+class Process:
+    """One that is started again whenever it has been killed."""
+
+    def __init__(self, log, command, **variables):
+        self.log, self.command, self.variables = log, command, variables
+        self.running = None
+
+    def start(self, *arguments):
+        with self.log.open("a") as log:
+            self.offset = log.tell()
+            self.running = subprocess.Popen(
+                [str(word) for word in (*self.command, *arguments)],
+                env=environment(self.variables),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def news(self):
+        with self.log.open(errors="replace") as log:
+            log.seek(self.offset)
+            text = log.read()
+            self.offset = log.tell()
+        return text
+
+    def tail(self):
+        return "\n".join([f"== {self.log}", *self.log.read_text("latin1").splitlines()[-12:]])
+
+    def require_alive(self):
+        assert not self.running or self.running.poll() is None, self.tail()
+
+    def end(self, number=signal.SIGKILL):
+        self.require_alive()
+        self.running.send_signal(number)
+        self.running.send_signal(signal.SIGCONT)
+        status = self.running.wait(PATIENCE)
+        assert status == (0 if number == signal.SIGTERM else -number), self.tail()
+        self.running = None
+
+
+class Node(Process):
+    def __init__(self, machine, folder, logs, key, **variables):
+        self.machine, self.socket = machine, folder / machine.name
+        command = [*machine.inside, GRADBUSD, "--socket", self.socket, "--key-file", key]
+        command += ["--engines=1", "--gpu-staging=256K", f"--heartbeat-limit={LIMIT_S}"]
+        command += [f"--coordinator={COORDINATOR}"]
+        command += [f"--listen={COORDINATOR}"] if COORDINATOR.startswith(machine.name) else []
+        super().__init__(logs / machine.name, command, **variables)
+        self.deaf_to = []
+
+    def is_listening(self):
+        return "listening" in self.log.read_text("latin1")[self.offset :]
+
+    def deafen(self):
+        self.machine.heal()
+        if self.deaf_to:
+            self.machine.drop(*(f"ip saddr {other.machine.ipv4}" for other in self.deaf_to))
+
+    def workers(self):
+        tasks = Path(f"/proc/{self.running.pid}/task").glob("*/children")
+        with contextlib.suppress(OSError):
+            return [int(pid) for task in tasks for pid in task.read_text().split()]
+        return []
+
+    def holdings(self):
+        """What must be back at its level once the jobs have gone."""
+        folder = Path(f"/proc/{self.running.pid}")
+        status = census(self)
+        kinds = ("connections", "descriptors", "groups", "host_memory", "gpu_memory")
+        threads = threads_of(folder)
+        return {
+            "descriptors": len(list((folder / "fd").iterdir())),
+            "segments": (folder / "maps").read_text().count("memfd:"),
+            "threads": sum(name not in LASTING_THREADS for name in threads),
+            "workers": len(self.workers()),
+            "charges": sum(
+                user[kind]["used"]
+                for user in status["daemons"][0]["users"]
+                for kind in kinds
+                if user["uid"]
+            ),
+        }
+
+    def heap_bytes(self):
+        status = Path(f"/proc/{self.running.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) << 10
+
+
+class Job(list):
+    """Its processes, in the order of their seats."""
+
+    def __init__(self, board, logs, name, command, nodes, **variables):
+        self.board = board
+        board.write_bytes(bytes(16 * MOST_SEATS))
+        board.chmod(0o666)
+        variables |= {"GRADBUS_JOB": name, "GRADBUS_WORLD_SIZE": len(nodes)}
+        super().__init__(
+            Process(
+                logs / f"{board.name}.{seat}",
+                [*node.machine.inside, "nice", *command, board],
+                GRADBUS_SOCKET=node.socket,
+                GRADBUS_RANK=seat,
+                GRADBUS_TIMEOUT=LIMIT_S,
+                **variables,
+            )
+            for seat, node in enumerate(nodes)
+        )
+
+    def counts(self):
+        """Each seat's checked results, and how many of those came from all seats."""
+        with self.board.open("rb") as board:
+            counts = struct.unpack(f"{2 * MOST_SEATS}Q", board.read(16 * MOST_SEATS))
+        return counts[: len(self)], counts[MOST_SEATS : MOST_SEATS + len(self)]
+
+
+class Chaos:
+    def __init__(self, dice, nodes, jobs):
+        self.dice, self.nodes, self.jobs = dice, nodes, jobs
+        self.victims = [victim for job in jobs for victim in job]
+        # A leak can only show in a daemon that lives long.
+        self.spared = dice.choice(nodes)
+        self.mendings, self.order, self.harmed = [], itertools.count(), set()
+        self.tally = collections.Counter()
+
+    def await_that(self, trouble):
+        deadline = time.monotonic() + PATIENCE
+        while found := trouble():
+            for process in [*self.nodes, *self.victims]:
+                process.require_alive()
+            assert time.monotonic() < deadline, "\n".join([found, *map(Process.tail, self.nodes)])
+            time.sleep(0.02)
+
+    def later(self, most_s, mend, *arguments):
+        """Short times are the likeliest."""
+        due = time.monotonic() + most_s * self.dice.random() ** 4
+        heapq.heappush(self.mendings, (due, next(self.order), mend, arguments))
+
+    def mend_until(self, end):
+        while self.mendings and self.mendings[0][0] <= end:
+            due, _, mend, arguments = heapq.heappop(self.mendings)
+            time.sleep(max(0, due - time.monotonic()))
+            mend(*arguments)
+
+    def choose(self, processes):
+        process = self.dice.choice(processes)
+        if process.running:
+            self.harmed.add(process.running.pid)
+        return process
+
+    def kill(self, processes, number, *arguments):
+        process = self.choose(processes)
+        was_running = process.running
+        if was_running:
+            self.judge(process)
+            process.end(number)
+        self.later(LIMIT_S / 2, lambda: was_running and process.start(*arguments))
+        return was_running
+
+    def stop(self, processes):
+        running = self.choose(processes).running
+        if running:
+            running.send_signal(signal.SIGSTOP)
+        self.later(1.5 * LIMIT_S, lambda: running and running.send_signal(signal.SIGCONT))
+        return running
+
+    def kill_a_rank(self):
+        return self.kill(self.victims, signal.SIGKILL, self.dice.getrandbits(60))
+
+    def stop_a_rank(self):
+        return self.stop(self.victims)
+
+    def kill_a_daemon(self):
+        return self.kill([node for node in self.nodes if node is not self.spared], signal.SIGKILL)
+
+    def restart_a_daemon(self):
+        nodes = [node for node in self.nodes if node is not self.spared]
+        node = self.dice.choice(nodes)
+        # Until it listens, it has no handler for the signal.
+        self.await_that(lambda: node.running and not node.is_listening() and node.tail())
+        return self.kill([node], signal.SIGTERM)
+
+    def stop_a_daemon(self):
+        return self.stop(self.nodes)
+
+    def kill_a_gpu_worker(self):
+        node, which = self.dice.choice(self.nodes), self.dice.randrange(60)
+        workers = node.workers() if node.running else []
+        with contextlib.suppress(ProcessLookupError):
+            if workers:
+                os.kill(workers[which % len(workers)], signal.SIGKILL)
+        return workers
+
+    def cut_links(self):
+        """One direction of a link, a link, or all of a node's."""
+        one, two, three = self.dice.sample(self.nodes, 3)
+        pairs = [(one, two), (two, one), (one, three), (three, one)][: self.dice.choice((1, 2, 4))]
+
+        def change(edit):
+            for node, other in pairs:
+                edit(node.deaf_to, other)
+            for node in {node for node, _ in pairs}:
+                node.deafen()
+
+        change(list.append)
+        self.later(2 * LIMIT_S, change, list.remove)
+        return True
+
+    def judge(self, process):
+        """A version may get a second result only if the first's witness could not be heard."""
+        if process in self.nodes:
+            return
+        for witness in re.findall(r"second result .* by (\d+)", process.news()):
+            assert self.is_rough or int(witness) in self.harmed, process.tail()
+            self.tally["second results"] += 1
+
+    def storm(self):
+        """Returns how many faults found their target. Half of the storms leave the nodes alone."""
+        weights = {self.kill_a_rank: 40, self.stop_a_rank: 40}
+        self.is_rough = self.dice.random() < 0.5
+        if self.is_rough:
+            weights |= {self.kill_a_daemon: 4, self.restart_a_daemon: 2, self.stop_a_daemon: 8}
+            weights |= {self.kill_a_gpu_worker: 4, self.cut_links: 8}
+        hits = 0
+        for fault in self.dice.choices(list(weights), list(weights.values()), k=FAULTS_IN_A_STORM):
+            due = time.monotonic() + self.dice.uniform(0, MOST_SECONDS_BETWEEN_FAULTS)
+            self.mend_until(due)
+            time.sleep(max(0, due - time.monotonic()))
+            if fault():
+                self.tally[fault.__name__.replace("_", " ")] += 1
+                hits += 1
+        self.mend_until(float("inf"))
+        return hits
+
+    def calm(self):
+        for job, before in [(job, job.counts()[1]) for job in self.jobs]:
+
+            def hang(job=job, before=before):
+                gains = [now - then for now, then in zip(job.counts()[1], before, strict=True)]
+                is_slow = min(gains) < RESULTS_IN_A_CALM
+                return is_slow and "\n".join(["a job hangs", *map(Process.tail, job)])
+
+            self.await_that(hang)
+        for victim in self.victims:
+            self.judge(victim)
+
+    def start_jobs(self):
+        for victim in self.victims:
+            victim.start(self.dice.getrandbits(60))
+        self.is_rough = True
+        self.calm()
+
+    def end_jobs(self):
+        for victim in self.victims:
+            self.harmed.add(victim.running.pid)
+            victim.end()

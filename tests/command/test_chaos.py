@@ -1,0 +1,95 @@
+"""TEST_FAULTS says how many faults to deal, and TEST_SEED which."""
+
+import os
+import random
+import shutil
+import signal
+
+import pytest
+from chaos import HEAP_SLACK_BYTES, Chaos, Job, Node
+from tools import BUILD, PATIENCE, STAND_IN, needs_root
+
+FAULTS = int(os.environ.get("TEST_FAULTS", "60"))
+SEED = int(os.environ.get("TEST_SEED", "1"))
+FAULTS_BETWEEN_AUDITS = 500
+NOTHING = {"segments": 0, "workers": 0, "threads": 0, "charges": 0}
+# The user, the job's name, its kind of memory and of process, and each seat's node.
+JOBS = [
+    (61001, "train", "host", "rank", [0, 1, 2, 1]),
+    (61002, "train", "host", "rank", [2, 2, 2]),
+    (61002, "tune", "gpu", "rank", [0, 1, 2]),
+    (61003, "tune", "gpu", "rank", [1, 1]),
+    (61001, "elastic", "host", "member", [0, 1, 2, 2]),
+    (61002, "elastic", "host", "member", [1, 2, 1]),
+    (61004, "elastic", "gpu", "member", [0, 1, 2]),
+]
+
+
+@pytest.fixture
+def chaos(network, folder, key, as_user, tmp_path):
+    has_gpus = (STAND_IN / "libnccl.so.2").exists()
+    if has_gpus:
+        shutil.copy(STAND_IN / "libcuda.so.1", folder)
+    else:
+        print("The GPU jobs are left out, since this build has no stand-in driver and NCCL.")
+    violations = folder / "violations"
+    violations.touch()
+    violations.chmod(0o666)
+    gpus = {"CUDASIM_VIOLATIONS": violations, "CUDASIM_DELAY_US": 50}
+    nodes = [Node(on, folder, tmp_path, key, LD_LIBRARY_PATH=STAND_IN, **gpus) for on in network]
+    jobs = [
+        Job(
+            folder / f"{name}-{uid}",
+            tmp_path,
+            name,
+            [*as_user(uid, BUILD / f"tests/{memory}_victim"), role],
+            [nodes[place] for place in places],
+            **gpus,
+        )
+        for uid, name, memory, role, places in JOBS
+        if has_gpus or memory == "host"
+    ]
+    yield Chaos(random.Random(SEED), nodes, jobs)
+    assert violations.read_text() == ""
+
+
+def audit(chaos, levels):
+    """Ends the jobs, and waits until no daemon holds more than its level."""
+    chaos.end_jobs()
+
+    def leak():
+        for node, level in zip(chaos.nodes, levels, strict=True):
+            now = node.holdings()
+            if any(now[kind] > level[kind] for kind in level):
+                return f"{node.machine.name} holds {now}, and began with {level}"
+        return None
+
+    chaos.await_that(leak)
+    return chaos.spared.heap_bytes()
+
+
+@needs_root
+@pytest.mark.chaos
+def test_jobs_outlast_storms_of_faults_and_leave_nothing_behind(chaos):
+    for node in chaos.nodes:
+        node.start()
+    # Links, libraries and threads come on first need, so a run with no faults sets the level.
+    chaos.start_jobs()
+    first_heap = audit(chaos, [NOTHING] * len(chaos.nodes))
+    levels = [node.holdings() for node in chaos.nodes]
+    dealt = 0
+    while dealt < FAULTS:
+        chaos.start_jobs()
+        next_audit = min(FAULTS, dealt + FAULTS_BETWEEN_AUDITS)
+        while dealt < next_audit:
+            signal.alarm(3 * PATIENCE)
+            dealt += chaos.storm()
+            chaos.calm()
+        heap = audit(chaos, levels)
+        print(
+            f"After {dealt} faults, the heap has gone from {first_heap >> 10} to {heap >> 10} KiB."
+        )
+        assert heap < first_heap + HEAP_SLACK_BYTES
+    for node in chaos.nodes:
+        node.end(signal.SIGTERM)
+    print(dict(chaos.tally), {job.board.name: sum(job.counts()[0]) for job in chaos.jobs})

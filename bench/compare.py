@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time an in-place f32 allreduce in gradbus, Open MPI, MPICH and Gloo, side by side.
+"""Time a collective in gradbus, Open MPI, MPICH, Gloo and a bare loop, side by side.
 
 On Debian, `apt-get install libopenmpi-dev libmpich-dev python3-torch` brings the peers.
 Newer ones can be named by their prefix. A peer that is not found is left out.
@@ -16,6 +16,7 @@ from contest import (
     HERE,
     MPI_ENVIRONMENT,
     Times,
+    build,
     build_gradbus,
     build_mpi,
     check_options,
@@ -25,8 +26,10 @@ from contest import (
     print_times,
     take_turns,
 )
+from plot import draw
 
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
+OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 # Open MPI's fastest components for one node are not all on by default, so each gets a turn.
 OPEN_MPI_SETTINGS = {
     "Open MPI": [],
@@ -64,8 +67,13 @@ def mpi_commands(options: argparse.Namespace, scratch: Path) -> Commands:
     return commands
 
 
-def gloo_commands(python: str, launch: list[str]) -> Commands:
-    return {"Gloo": [*launch, python, str(HERE / "gloo.py")]} if has_torch(python) else {}
+def allreduce_commands(options: argparse.Namespace, launch: list[str], scratch: Path) -> Commands:
+    """The contenders that have no other operation."""
+    bare = build("cc", "bare", scratch / "bare")
+    commands = {"bare loop": ["env", f"BENCH_RANKS={options.ranks}", bare]}
+    if has_torch(options.python):
+        commands["Gloo"] = [*launch, options.python, str(HERE / "gloo.py")]
+    return commands
 
 
 def print_table(times: Times, sizes: list[int]) -> None:
@@ -75,30 +83,36 @@ def print_table(times: Times, sizes: list[int]) -> None:
         if mpis and name.startswith("gradbus"):
             ratios = [min(mpi[size] for mpi in mpis) / values[size] for size in sizes]
             print_row(f"best MPI / {name}", [f"{ratio:.2f}" for ratio in ratios])
+    if bare := times.get("bare loop"):
+        ratios = [times["gradbus"][size] / bare[size] for size in sizes]
+        print_row("gradbus / bare loop", [f"{ratio:.2f}" for ratio in ratios])
 
 
 def parse_options() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
     add("--mpich", type=Path, help="MPICH's prefix")
+    add("--operation", choices=OPERATIONS, default="allreduce")
+    add("--plot", type=Path, help="also draw a picture there, which needs Matplotlib")
     add("--ranks", type=int, default=2)
     add("--rounds", type=int, default=5)
     add("sizes", type=int, nargs="*", default=SIZES, help="in bytes")
     options = parser.parse_args()
     check_options(parser, options)
+    if options.operation in OPERATIONS[2:] and any(s % (4 * options.ranks) for s in options.sizes):
+        parser.error("each size must hold a whole number of floats for each rank")
     return options
 
 
 def main() -> None:
     options = parse_options()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, BENCH_OPERATION=options.operation)
     launch = [f"{options.prefix}/bin/gradbus", "run", "-n", str(options.ranks), "--"]
     with tempfile.TemporaryDirectory() as scratch:
-        commands = (
-            gradbus_commands(options.prefix, launch, Path(scratch))
-            | mpi_commands(options, Path(scratch))
-            | gloo_commands(options.python, launch)
-        )
+        commands = gradbus_commands(options.prefix, launch, Path(scratch))
+        commands |= mpi_commands(options, Path(scratch))
+        if options.operation == "allreduce":
+            commands |= allreduce_commands(options, launch, Path(scratch))
         overhead = (256 << 10) if options.ranks > len(os.sched_getaffinity(0)) else (8 << 10)
         calls = {size: 2 + (32 << 20) // (size + overhead) for size in options.sizes}
         contenders = {name: [command] for name, command in commands.items()}
@@ -107,6 +121,8 @@ def main() -> None:
         print(json.dumps(times, indent=2))
     else:
         print_table(times, options.sizes)
+    if options.plot:
+        draw(times, f"{options.operation} of f32, {options.ranks} ranks", options.plot)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,20 @@ float *peer_allocate(size_t bytes) {
     return buffer;
 }
 
-void peer_sum_in_place(float *data, size_t count) {
-    require(gradbus_allreduce(group, data, data, count, GRADBUS_F32, GRADBUS_SUM, NULL));
+void peer_run(enum operation operation, float *data, size_t count, float *scattered) {
+    if (operation == ALLREDUCE) {
+        require(gradbus_allreduce(group, data, data, count, GRADBUS_F32, GRADBUS_SUM, NULL));
+        return;
+    }
+    size_t cell = count / (size_t)gradbus_size(group);
+    float *own = data + cell * (size_t)gradbus_rank(group);
+    if (operation == BROADCAST)
+        require(gradbus_broadcast(group, data, data, count, GRADBUS_F32, 0, NULL));
+    else if (operation == ALLGATHER)
+        require(gradbus_allgather(group, own, data, cell, GRADBUS_F32, NULL));
+    else
+        require(
+            gradbus_reduce_scatter(group, data, scattered, cell, GRADBUS_F32, GRADBUS_SUM, NULL));
 }
 
 void peer_barrier(void) {

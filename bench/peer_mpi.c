@@ -3,9 +3,12 @@
 
 #include "peer.h"
 
+static int size;
+
 void peer_start(int *rank, int *ranks) {
     MPI_Init(NULL, NULL);
-    MPI_Comm_size(MPI_COMM_WORLD, ranks);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    *ranks = size;
     MPI_Comm_rank(MPI_COMM_WORLD, rank);
 }
 
@@ -13,9 +16,17 @@ float *peer_allocate(size_t bytes) {
     return aligned_alloc(4096, bytes);
 }
 
-void peer_sum_in_place(float *data, size_t count) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a cast
-    MPI_Allreduce(MPI_IN_PLACE, data, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+void peer_run(enum operation operation, float *data, size_t count, float *scattered) {
+    void *in_place = MPI_IN_PLACE; // NOLINT(performance-no-int-to-ptr)
+    if (operation == ALLREDUCE)
+        MPI_Allreduce(in_place, data, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    else if (operation == BROADCAST)
+        MPI_Bcast(data, (int)count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+    else if (operation == ALLGATHER)
+        MPI_Allgather(in_place, 0, MPI_FLOAT, data, (int)count / size, MPI_FLOAT, MPI_COMM_WORLD);
+    else
+        MPI_Reduce_scatter_block(data, scattered, (int)count / size, MPI_FLOAT, MPI_SUM,
+                                 MPI_COMM_WORLD);
 }
 
 void peer_barrier(void) {

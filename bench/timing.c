@@ -1,10 +1,12 @@
-/* Times an in-place f32 sum. docs/performance.md gives the method, and gloo.py follows it too.
+/* Times an in-place f32 sum, or the collective that BENCH_OPERATION names. docs/performance.md
+ * gives the method, and gloo.py follows it too.
  *
  * Each argument is BYTES:CALLS. Each rank prints "result BYTES MICROSECONDS" for it.
  */
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "peer.h"
@@ -12,6 +14,8 @@
 enum { WARM_UP_PASSES = 1, TIMED_PASSES = 3, ALIGNED_START_BYTES = 1 << 20, PERIOD = 1024 };
 
 static int rank, ranks;
+static enum operation operation;
+static float *scattered;
 
 static double seconds(void) {
     struct timespec now;
@@ -29,11 +33,25 @@ static void pin_to_one_cpu(void) {
     sched_setaffinity(0, sizeof cpus, &cpus);
 }
 
-static void require_sum(const float *data, size_t count, int offset) {
-    for (size_t index = 0; index < count; index++) {
-        int expected = ranks * ((int)(index % PERIOD) + offset) + ranks * (ranks - 1) / 2;
-        if (data[index] != (float)expected) {
-            fprintf(stderr, "a wrong sum at element %zu of %zu\n", index, count);
+static void choose_operation(void) {
+    static const char *const names[] = {"allreduce", "broadcast", "allgather", "reduce_scatter"};
+    const char *name = getenv("BENCH_OPERATION");
+    while (name && strcmp(name, names[operation]) != 0)
+        if (++operation == OPERATIONS)
+            exit(EXIT_FAILURE);
+}
+
+static void require_result(const float *data, size_t count) {
+    size_t cell = count / (size_t)ranks;
+    size_t first = operation == REDUCE_SCATTER ? cell * (size_t)rank : 0;
+    size_t end = operation == REDUCE_SCATTER ? first + cell : count;
+    for (size_t index = first; index < end; index++) {
+        int base = (int)(index % PERIOD);
+        int expected = operation == BROADCAST   ? base
+                       : operation == ALLGATHER ? base + (int)(index / cell)
+                                                : ranks * base + ranks * (ranks - 1) / 2;
+        if ((operation == REDUCE_SCATTER ? scattered : data)[index - first] != (float)expected) {
+            fprintf(stderr, "a wrong result at element %zu of %zu\n", index, count);
             exit(EXIT_FAILURE);
         }
     }
@@ -49,10 +67,10 @@ static double time_pass(float *data, size_t count, int calls) {
         if (count * sizeof *data >= ALIGNED_START_BYTES)
             peer_barrier();
         total -= seconds();
-        peer_sum_in_place(data, count);
+        peer_run(operation, data, count, scattered);
         total += seconds();
     }
-    require_sum(data, count, 0);
+    require_result(data, count);
     return total / calls;
 }
 
@@ -68,10 +86,12 @@ int main(int argc, char **argv) {
         size_t bytes = strtoul(argv[index], NULL, 10);
         most_bytes = bytes > most_bytes ? bytes : most_bytes;
     }
+    choose_operation();
     peer_start(&rank, &ranks);
     pin_to_one_cpu();
     float *data = peer_allocate((most_bytes | 4095) + 1);
-    for (int index = 1; data && index < argc; index++) {
+    scattered = operation == REDUCE_SCATTER ? peer_allocate((most_bytes | 4095) + 1) : data;
+    for (int index = 1; data && scattered && index < argc; index++) {
         char *colon;
         size_t bytes = strtoul(argv[index], &colon, 10);
         int calls = (int)strtol(colon + 1, NULL, 10);
@@ -82,5 +102,5 @@ int main(int argc, char **argv) {
         fflush(stdout);
     }
     peer_stop();
-    return data ? EXIT_SUCCESS : EXIT_FAILURE;
+    return data && scattered ? EXIT_SUCCESS : EXIT_FAILURE;
 }

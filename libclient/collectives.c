@@ -162,6 +162,9 @@ COLD static int refuse(struct collective *collective, enum kind kind, enum refus
     error_format("%s on group \"%s\", rank %u: %s", shapes[kind].name, group->roster.name,
                  roster_title(&group->roster, group->rank), error_text());
     ERROR_KEEP();
+    /* Before the placeholder is published, or the others could hear of a bad argument first. */
+    if (status == GRADBUS_EDAEMON_LOST)
+        group_watch_daemon(group);
     struct collective *placeholder = malloc(sizeof *placeholder);
     if (!placeholder)
         return group_fail_here(group, status < 0 ? status : ERROR_NO_MEMORY());

@@ -23,6 +23,7 @@ static void run_cell(struct operation *operation, uint32_t cell, uint64_t round,
         .dtype = plan->call.dtype,
         .op = shape_task_op(&plan->call),
         .factor = shape_factor(&plan->call),
+        .stores_to_all = cpu_favours_stores(),
     };
     for (uint32_t rank = 0; rank < plan->ranks; rank++) {
         if (plan_has_cell(plan, SEND, rank, cell))
@@ -32,6 +33,8 @@ static void run_cell(struct operation *operation, uint32_t cell, uint64_t round,
         /* The worker's own memory is the likeliest to be in its cache, so it goes first. An engine
          * has none, and spreads its choice over the ranks. */
         char *destination = locate(operation, RECV, rank, cell, round);
+        task.stores_to_all &=
+            task.source_count && destination == operation->sources[task.source_count - 1];
         uint32_t index = task.destination_count++;
         if (rank == (operation->worker == WORKER_ENGINE ? cell : operation->worker) && index) {
             operation->destinations[index] = operation->destinations[0];

@@ -31,6 +31,7 @@ struct task {
     enum task_conversion conversion;
     double factor; /* for floats; if not 0, it replaces the divisor. Only f64 uses it unrounded. */
     const uint64_t *weights; /* for each source, the bits of an element of its type */
+    bool stores_to_all;      /* a hint to a CPU: from registers, and not by copying the first */
 };
 
 static inline uint32_t task_divisor(const struct task *task) {

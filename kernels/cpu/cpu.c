@@ -69,6 +69,14 @@ const struct cpu_kernel *cpu_selected(void) {
     return atomic_load_explicit(&selected, memory_order_relaxed);
 }
 
+bool cpu_favours_stores(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 static void fan_out(const struct task *task, const char *from, size_t offset, size_t bytes) {
     for (uint32_t index = 0; index < task->destination_count; index++)
         if (task->destinations[index] != from)
@@ -77,11 +85,11 @@ static void fan_out(const struct task *task, const char *from, size_t offset, si
 
 static void reduce_block(const struct cpu_kernel *kernel, const struct task *task, size_t first,
                          size_t end) {
-    char *to = task->destinations[0];
+    uint32_t targets = task->stores_to_all ? task->destination_count : 1;
     if ((end - first) * dtype_size(task->dtype) >= SMALLEST_VECTOR_BYTES)
-        first = kernel->reducers->of[task->conversion][task->dtype](task, to, first, end);
+        first = kernel->reducers->of[task->conversion][task->dtype](task, targets, first, end);
     if (first < end)
-        reducers_scalar.of[task->conversion][task->dtype](task, to, first, end);
+        reducers_scalar.of[task->conversion][task->dtype](task, targets, first, end);
 }
 
 void cpu_run_with(const struct cpu_kernel *kernel, const struct task *task) {
@@ -94,8 +102,10 @@ void cpu_run_with(const struct cpu_kernel *kernel, const struct task *task) {
         size_t length = MIN(BLOCK_BYTES, bytes - offset);
         if (task->op != TASK_COPY)
             reduce_block(kernel, task, offset >> shift, (offset + length) >> shift);
-        fan_out(task, task->op == TASK_COPY ? task->sources[0] : task->destinations[0], offset,
-                length);
+        if (task->op == TASK_COPY)
+            fan_out(task, task->sources[0], offset, length);
+        else if (!task->stores_to_all)
+            fan_out(task, task->destinations[0], offset, length);
     }
     float_mode_restore(mode);
 }

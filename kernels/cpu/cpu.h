@@ -6,9 +6,9 @@
 #include "kernels/blend.h"
 #include "kernels/task.h"
 
-/* Reduces elements from `first` into `to` in whole vectors, up to `end`. Returns where it stopped.
- */
-typedef size_t cpu_reducer(const struct task *task, char *to, size_t first, size_t end);
+/* Reduces whole vectors, from element `first` up to `end`, into the first `targets` destinations.
+ * Returns where it stopped. */
+typedef size_t cpu_reducer(const struct task *task, uint32_t targets, size_t first, size_t end);
 
 /* A conversion has reducers for the 16-bit floats only. */
 struct cpu_reducers {
@@ -28,6 +28,9 @@ extern const struct cpu_kernel *const cpu_kernels[];
 /* Chooses the kernel for cpu_run: the one named by GRADBUS_KERNEL, or else the best. */
 int cpu_select(void);
 const struct cpu_kernel *cpu_selected(void);
+
+/* Whether a task whose destinations are all sources too is faster here with `stores_to_all`. */
+bool cpu_favours_stores(void);
 
 /* The first destination is read back to fill the others, so it should be the nearest. */
 void cpu_run(const struct task *task);

@@ -134,9 +134,10 @@ INLINE void OWN(store)(char *to, const VALUES *values, size_t v, size_t vectors)
 }
 
 /* Takes `vectors` vectors at a time through all sources, so that the sums stay in registers. */
-INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t end, uint32_t op,
-                         size_t vectors) {
+INLINE size_t OWN(sweep)(const struct task *task, uint32_t targets, size_t at, size_t end,
+                         uint32_t op, size_t vectors) {
     const char *const *sources = task->sources;
+    char *const *destinations = task->destinations;
     const uint32_t source_count = task->source_count;
     const uint32_t divisor = task_divisor(task);
     const double factor = op == GRADBUS_AVG ? task_factor(task) : 0;
@@ -154,35 +155,41 @@ INLINE size_t OWN(sweep)(const struct task *task, char *to, size_t at, size_t en
                     op);
         }
 #pragma GCC unroll 4
-        for (size_t v = 0; v < vectors; v++) {
+        for (size_t v = 0; v < vectors; v++)
             sums[v] = OWN(finish)(sums[v], op, divisor, factor);
-            OWN(store)(to + at * sizeof(STORED), sums, v, vectors);
-        }
+        uint32_t target = 0;
+        do {
+            char *to = destinations[target] + at * sizeof(STORED);
+#pragma GCC unroll 4
+            for (size_t v = 0; v < vectors; v++)
+                OWN(store)(to, sums, v, vectors);
+        } while (++target < targets);
     }
     return at;
 }
 
-INLINE size_t OWN(apply)(const struct task *task, char *to, size_t at, size_t end, uint32_t op) {
+INLINE size_t OWN(apply)(const struct task *task, uint32_t targets, size_t at, size_t end,
+                         uint32_t op) {
     if (WIDTH > 1)
-        at = OWN(sweep)(task, to, at, end, op, UNROLL);
-    return OWN(sweep)(task, to, at, end, op, 1);
+        at = OWN(sweep)(task, targets, at, end, op, UNROLL);
+    return OWN(sweep)(task, targets, at, end, op, 1);
 }
 
-static size_t OWN(reduce)(const struct task *task, char *to, size_t first, size_t end) {
+static size_t OWN(reduce)(const struct task *task, uint32_t targets, size_t first, size_t end) {
     /* A constant operator in each call gives each a loop of its own. */
     switch (task->op) {
     case GRADBUS_SUM:
-        return OWN(apply)(task, to, first, end, GRADBUS_SUM);
+        return OWN(apply)(task, targets, first, end, GRADBUS_SUM);
     case GRADBUS_PROD:
-        return OWN(apply)(task, to, first, end, GRADBUS_PROD);
+        return OWN(apply)(task, targets, first, end, GRADBUS_PROD);
     case GRADBUS_MIN:
-        return OWN(apply)(task, to, first, end, GRADBUS_MIN);
+        return OWN(apply)(task, targets, first, end, GRADBUS_MIN);
     case GRADBUS_MAX:
-        return OWN(apply)(task, to, first, end, GRADBUS_MAX);
+        return OWN(apply)(task, targets, first, end, GRADBUS_MAX);
     case TASK_WEIGHTED_SUM:
-        return OWN(apply)(task, to, first, end, TASK_WEIGHTED_SUM);
+        return OWN(apply)(task, targets, first, end, TASK_WEIGHTED_SUM);
     default:
-        return OWN(apply)(task, to, first, end, GRADBUS_AVG);
+        return OWN(apply)(task, targets, first, end, GRADBUS_AVG);
     }
 }
 

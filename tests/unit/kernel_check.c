@@ -113,7 +113,7 @@ static void check(const struct cpu_kernel *kernel, struct trial trial) {
     run(kernel, &trial,
         &(struct task){(const char *const *)starts, destinations, trial.count, trial.sources,
                        DESTINATIONS, trial.dtype, trial.op, trial.divisor, trial.conversion,
-                       trial.factor, trial.weights});
+                       trial.factor, trial.weights, random_mix(trial.seed, 99) % 2});
     compare(&trial, destinations);
     free(memory);
 }

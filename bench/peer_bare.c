@@ -3,13 +3,16 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "peer.h"
 
-enum { MOST_RANKS = 64, LINE_FLOATS = 16, CARRIED_FLOATS = 14, ROOM_FLOATS = 1 << 28 };
+enum { MOST_RANKS = 64, LINE_FLOATS = 16, CARRIED_FLOATS = 14, HUGE_PAGE_BYTES = 2 << 20 };
+/* Rooms that lie a power of two apart get in each other's way in the caches. */
+enum { ROOM_FLOATS = (1 << 28) + 3 * HUGE_PAGE_BYTES / 4, COLLAPSE_INTO_HUGE_PAGES = 25 };
 typedef float line __attribute__((vector_size(LINE_FLOATS * sizeof(float))));
 
 /* Barriers use a rank's two in turn, so that one can be read while the next is written. */
@@ -41,7 +44,12 @@ void peer_start(int *rank, int *ranks) {
 }
 
 float *peer_allocate(size_t bytes) {
-    return bytes <= sizeof *shared->rooms ? (float *)shared->rooms[self] : NULL;
+    size_t rounded = ((bytes - 1) | (HUGE_PAGE_BYTES - 1)) + 1;
+    if (rounded > sizeof *shared->rooms)
+        return NULL;
+    memset(shared->rooms[self], 0, rounded);
+    madvise(shared->rooms[self], rounded, COLLAPSE_INTO_HUGE_PAGES);
+    return (float *)shared->rooms[self];
 }
 
 void peer_barrier(void) {

@@ -9,12 +9,14 @@
 
 #include "collective/operation.h"
 
-enum { EAGER_TOTAL_BYTES = 16 << 10 };
+enum { EAGER_TOTAL_BYTES = 16 << 10, EAGER_UNSTAGED_BYTES = 2 << 10 };
 
-/* Every rank reads every input, so the limit falls as the group grows. */
+/* Every rank reads every input, so the limit falls as the group grows. The copy costs more in
+ * comparison where tasks would need none. */
 static inline bool eager_fits(const struct descriptor *call, uint32_t ranks) {
     uint64_t bytes = shape_bytes(call, SEND, ranks);
-    return bytes <= INLINE_BYTES || (bytes <= EAGER_BYTES && bytes * ranks <= EAGER_TOTAL_BYTES);
+    uint64_t limit = call->flags & DESCRIPTOR_STAGED ? EAGER_BYTES : EAGER_UNSTAGED_BYTES;
+    return bytes <= INLINE_BYTES || (bytes <= limit && bytes * ranks <= EAGER_TOTAL_BYTES);
 }
 
 /* Call before publishing the descriptor. */

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import tempfile
 import threading
+import time
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Rig:
     program: Path
     environment: dict[str, str]
     metrics: str
+    daemon_pid: int
 
     def job(self, size: int, pause_us: int, count: int) -> subprocess.Popen[str]:
         command = [self.gradbus, "run", "-n", 2, self.program, size, pause_us, count]
@@ -70,8 +72,8 @@ def fairness(rig: Rig, rounds: int) -> None:
 
 
 @contextlib.contextmanager
-def watching(rig: Rig) -> Iterator[None]:
-    """Top in a terminal, and a scrape every second."""
+def watching(rig: Rig) -> Iterator[int]:
+    """Top in a terminal, whose pid it gives, and a scrape every second."""
     outside, inside = pty.openpty()
     environment = rig.environment | {"TERM": "xterm", "LINES": "24", "COLUMNS": "80"}
     top = subprocess.Popen([rig.gradbus, "top"], stdin=inside, stdout=inside, env=environment)
@@ -87,7 +89,7 @@ def watching(rig: Rig) -> Iterator[None]:
     scraper = threading.Thread(target=scrape)
     scraper.start()
     try:
-        yield
+        yield top.pid
     finally:
         has_ended.set()
         scraper.join()
@@ -123,8 +125,30 @@ def monitor(rig: Rig, rounds: int) -> None:
         )
 
 
+def control_seconds(*pids: int) -> float:
+    """The CPU time of all their threads but the engines."""
+    tasks = [task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
+    return sum(
+        int((task / "schedstat").read_text().split()[0]) / 1e9
+        for task in tasks
+        if "engine" not in (task / "comm").read_text()
+    )
+
+
+def effort(rig: Rig, rounds: int) -> None:
+    job = rig.job(64 * KIB, 100_000, 0)
+    with watching(rig) as top:
+        time.sleep(2)
+        before = control_seconds(top, rig.daemon_pid)
+        time.sleep(5 * rounds)
+        share = (control_seconds(top, rig.daemon_pid) - before) / (5 * rounds)
+    job.terminate()
+    job.communicate()
+    print(f"Watching takes {share:.2%} of a CPU, in top and the daemon together.")
+
+
 def main() -> None:
-    parts = {"fairness": fairness, "monitor": monitor}
+    parts = {"fairness": fairness, "monitor": monitor, "effort": effort}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--prefix", type=Path, default=HERE.parent / "build", help="gradbus's prefix or build tree")
@@ -156,6 +180,7 @@ def main() -> None:
                     program,
                     os.environ | {"GRADBUS_SOCKET": socket},
                     address[0],
+                    daemon.pid,
                 )
                 for part in options.parts or parts:
                     parts[part](rig, options.rounds)

@@ -94,7 +94,7 @@ def test_it_follows_the_windows_size_and_scrolls(open_top, busy_daemon):
     terminal.await_text(r"connections 3  groups 2.*^JOB.{100,} TREND")
     for size in ((20, 2), (1, 1), (80, 7)):
         terminal.resize(*size)
-    terminal.await_text(r"^the-busy-job.*4 more lines below")
+    terminal.await_text(r"^the-busy-job.*4 more below")
     terminal.press("End")
     assert "the-busy-job" not in terminal.await_text(r"^JOB.*^a-quiet-job.*rank 0")
 

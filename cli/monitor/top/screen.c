@@ -101,7 +101,7 @@ static void draw(struct screen *screen, json_t *census) {
     sheet_start_line(&sheet);
     sheet_print(&sheet, STYLE_FAINT, "h help  s sort  r reverse  c ranks  q quit");
     if (below > screen->scroll)
-        sheet_print(&sheet, STYLE_STRONG, "  %d more lines below", below - screen->scroll);
+        sheet_print(&sheet, STYLE_STRONG, "  %d more below", below - screen->scroll);
     paint(rows, &sheet.lines[sheet.count - 1]);
     refresh();
     sheet_free(&sheet);

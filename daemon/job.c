@@ -1,6 +1,7 @@
 #include "daemon/job.h"
 
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -92,6 +93,9 @@ void job_unref(struct job *job) {
     heap_deinit(&job->heap);
     biography_close(job->biography);
     payer_deinit(&job->payer);
+    /* The allocator would keep the network buffers of each bridge's thread, tens of MiB in all. */
+    if (job->server->cluster)
+        malloc_trim(0);
     free(job);
 }
 

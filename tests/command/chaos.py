@@ -26,7 +26,7 @@ FAULTS_IN_A_STORM = 25
 MOST_SECONDS_BETWEEN_FAULTS = 0.1
 RESULTS_IN_A_CALM = 3
 MOST_SEATS = 8
-# As the allocator and the records of ended jobs keep some, private memory only levels off.
+# The records of ended jobs are kept up to a limit, so private memory only levels off.
 HEAP_SLACK_BYTES = 8 << 20
 LASTING_THREADS = ("gradbusd", "gradbus-engine", "gradbus-pager")
 

@@ -67,8 +67,6 @@ static int greet(struct connection *connection, const char *job) {
                      connection->address, ns_to_seconds(connection->timeout_ns));
     struct wire_welcome welcome = {0};
     ssize_t bytes = wire_receive(connection->socket, &welcome, sizeof welcome, NULL);
-    if (bytes == -ECONNRESET)
-        bytes = wire_receive(connection->socket, &welcome, sizeof welcome, NULL);
     if (bytes <= 0)
         return ERROR(GRADBUS_EDAEMON_LOST, "the daemon at %s closed the connection",
                      connection->address);

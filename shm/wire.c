@@ -32,15 +32,21 @@ int wire_send(int socket, const void *message, size_t bytes, const struct wire_f
     return sendmsg(socket, &header, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
 }
 
+/* A peer that closes over unread messages leaves one ECONNRESET, in front of what it has sent. */
+static ssize_t receive_past_reset(int socket, struct msghdr *header) {
+    const int flags = MSG_DONTWAIT | MSG_TRUNC | MSG_CMSG_CLOEXEC;
+    ssize_t length = recvmsg(socket, header, flags);
+    return length < 0 && errno == ECONNRESET ? recvmsg(socket, header, flags) : length;
+}
+
 /* Linux looks for a message and then for the peer's end, so it may report the end although a last
  * message has come in between. */
 static ssize_t receive_before_end(int socket, struct msghdr *header) {
-    const int flags = MSG_DONTWAIT | MSG_TRUNC | MSG_CMSG_CLOEXEC;
     struct msghdr again = *header;
-    ssize_t length = recvmsg(socket, header, flags);
+    ssize_t length = receive_past_reset(socket, header);
     if (length)
         return length;
-    length = recvmsg(socket, &again, flags);
+    length = receive_past_reset(socket, &again);
     if (length > 0)
         *header = again;
     return MAX(length, 0);

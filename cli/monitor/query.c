@@ -12,10 +12,9 @@
 #define MOST_SURVEY_BYTES (256 * MIB)
 
 static ssize_t receive(int fd, void *message, size_t capacity, uint64_t deadline_ns) {
-    for (int resets = 0; clock_now_ns() < deadline_ns;) {
+    while (clock_now_ns() < deadline_ns) {
         ssize_t bytes = wire_receive(fd, message, capacity, NULL);
-        /* A daemon that refuses outright has closed already, but left its reason to be read. */
-        if (bytes != -EAGAIN && (bytes != -ECONNRESET || resets++))
+        if (bytes != -EAGAIN)
             return bytes > (ssize_t)capacity ? -EMSGSIZE : bytes;
         poll(&(struct pollfd){fd, POLLIN}, 1, clock_ms_until(deadline_ns));
     }

@@ -114,10 +114,9 @@ static void on_report(struct loop_watch *watch) {
         ssize_t bytes = wire_receive(watch->fd, &report, sizeof report, &fds);
         if (bytes == -EAGAIN)
             return;
-        /* The reset comes once, before the reports that are still there. */
         if (bytes == sizeof report)
             take_report(foreman, &report, &fds);
-        else if (bytes != -ECONNRESET)
+        else
             hang_up(foreman);
     }
 }

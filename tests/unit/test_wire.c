@@ -40,8 +40,22 @@ TEST(a_message_that_is_sent_just_before_the_end_arrives) {
     assert_int_equal(bytes, 1);
 }
 
+TEST(messages_outlive_a_sender_that_left_its_own_unread) {
+    int ends[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends), 0);
+    assert_int_equal(wire_send(ends[0], "unread", 6, NULL), 0);
+    assert_int_equal(wire_send(ends[1], "last", 4, NULL), 0);
+    close(ends[1]);
+    char message[8];
+    assert_int_equal(wire_receive(ends[0], message, sizeof message, NULL), 4);
+    assert_memory_equal(message, "last", 4);
+    assert_int_equal(wire_receive(ends[0], message, sizeof message, NULL), 0);
+    close(ends[0]);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(messages_outlive_a_sender_that_left_its_own_unread),
         cmocka_unit_test(a_message_that_is_sent_just_before_the_end_arrives),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

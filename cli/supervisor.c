@@ -252,15 +252,22 @@ static void wait_once(struct supervisor *supervisor) {
     watches[0] = (struct pollfd){supervisor->signals, POLLIN, 0};
     watches[1] = (struct pollfd){outlet_flush(&supervisor->outlet), POLLOUT, 0};
     /* While the reader is behind, output waits in the ranks' own pipes. */
-    size_t streams = watches[1].fd < 0 ? (size_t)supervisor->launch->ranks * STREAMS : 0;
-    for (size_t at = 0; at < streams; at++)
-        watches[2 + at] =
-            (struct pollfd){supervisor->ranks[at / STREAMS].output[at % STREAMS].from, POLLIN, 0};
+    size_t all = watches[1].fd < 0 ? (size_t)supervisor->launch->ranks * STREAMS : 0;
+    /* Only the open ones, since poll refuses more entries than there may be descriptors. */
+    struct relay *relays[MAX_RANKS * STREAMS];
+    size_t streams = 0;
+    for (size_t at = 0; at < all; at++) {
+        struct relay *relay = &supervisor->ranks[at / STREAMS].output[at % STREAMS];
+        if (relay->from >= 0) {
+            watches[2 + streams] = (struct pollfd){relay->from, POLLIN, 0};
+            relays[streams++] = relay;
+        }
+    }
     uint64_t deadline_ns = MIN(supervisor->verdict_ns, supervisor->terminate_ns);
     poll(watches, 2 + streams, clock_ms_until(MIN(deadline_ns, supervisor->kill_ns)));
     for (size_t at = 0; at < streams; at++)
         if (watches[2 + at].revents)
-            relay_pump(&supervisor->ranks[at / STREAMS].output[at % STREAMS]);
+            relay_pump(relays[at]);
     if (watches[0].revents)
         on_signal(supervisor);
     on_time(supervisor);

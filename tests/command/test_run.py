@@ -185,6 +185,11 @@ def test_a_missing_program_or_daemon_is_a_failure(folder):
     assert "no daemon answers" in output
 
 
+def test_more_ranks_than_descriptors_is_a_failure_and_no_hang():
+    output = run("prlimit", "--nofile=40", *shell(64, "true"), status=1)
+    assert "cannot start rank" in output
+
+
 @pytest.mark.parametrize(
     "words",
     [[], ["fly"], ["run", "true"], ["run", "-n", "2"], ["run", "-n", "0", "true"], ["run", "-x"]],

@@ -212,6 +212,9 @@ static int spawn(struct foreman *foreman, int socket) {
     int number = posix_spawn_file_actions_adddup2(&actions, high_socket, WORKER_SOCKET_FD);
     if (!number)
         number = posix_spawn_file_actions_adddup2(&actions, high_doorbell, WORKER_DOORBELL_FD);
+    /* UCX opens its sockets without close-on-exec. */
+    if (!number)
+        number = posix_spawn_file_actions_addclosefrom_np(&actions, WORKER_DOORBELL_FD + 1);
     /* The link stays this very program when an upgrade has replaced its file. */
     if (!number)
         number = posix_spawn(&foreman->pid, "/proc/self/exe", &actions, NULL,

@@ -1,6 +1,9 @@
 /* GPU memory across nodes, through NCCL. */
 #include <dlfcn.h>
+#include <glob.h>
+#include <sys/stat.h>
 
+#include "base/cleanup.h"
 #include "tests/gpu/gym.h"
 
 enum { FLOATS = 5000, RUNNING = 0, DONE = 1 };
@@ -297,6 +300,42 @@ TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works) {
     }
 }
 
+static bool is_tcp_socket(const char *path) {
+    struct stat info;
+    if (stat(path, &info) < 0 || !S_ISSOCK(info.st_mode))
+        return false;
+    char inode[32];
+    snprintf(inode, sizeof inode, " %ju ", (uintmax_t)info.st_ino);
+    CLEANUP_FCLOSE FILE *table = fopen("/proc/net/tcp", "re");
+    REQUIRE(table);
+    for (char line[256]; fgets(line, sizeof line, table);)
+        if (strstr(line, inode))
+            return true;
+    return false;
+}
+
+static void start_a_worker_beside_a_fabric(struct rank *self) {
+    struct seat seat = seat_take(self);
+    OK(gradbus_barrier(self->group, NULL));
+    device_new(&seat, sizeof(float), false);
+    pid_t worker;
+    REQUIRE(daemon_workers(&worker) == 1);
+    char pattern[64];
+    snprintf(pattern, sizeof pattern, "/proc/%d/fd/*", worker);
+    glob_t found;
+    REQUIRE(glob(pattern, 0, NULL, &found) == 0);
+    for (size_t index = 0; index < found.gl_pathc; index++)
+        REQUIRE(!is_tcp_socket(found.gl_pathv[index]));
+    globfree(&found);
+    OK(gradbus_barrier(self->group, NULL));
+}
+
+TEST(a_worker_inherits_none_of_the_fabrics_sockets) {
+    rig_start_nodes(2);
+    team_start(nodes_place("01"), start_a_worker_beside_a_fabric);
+    team_finish();
+}
+
 int main(int argc, char **argv) {
     rig_begin(argc, argv);
     if (!dlopen("libnccl.so.2", RTLD_LAZY)) {
@@ -314,6 +353,7 @@ int main(int argc, char **argv) {
         GPU_NODES_TEST(a_rank_may_leave_as_soon_as_its_own_result_is_there),
         GPU_NODES_TEST(survivors_abort_nccl_and_build_new_communicators),
         GPU_NODES_TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works),
+        GPU_NODES_TEST(a_worker_inherits_none_of_the_fabrics_sockets),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,5 @@
-pkg_check_modules(LIBURING REQUIRED IMPORTED_TARGET liburing>=2.2)
+# In liburing 2.2, a wait that also submits may take its timeout twice.
+pkg_check_modules(LIBURING REQUIRED IMPORTED_TARGET liburing>=2.3)
 pkg_check_modules(NUMA REQUIRED IMPORTED_TARGET numa)
 pkg_check_modules(UCX REQUIRED ucx>=1.13)
 pkg_check_modules(INIH REQUIRED IMPORTED_TARGET inih)

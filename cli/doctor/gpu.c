@@ -88,8 +88,18 @@ static bool is_on_own_path(void *library) {
     return path && dlinfo(library, RTLD_DI_ORIGIN, folder) == 0 && strstr(path, folder);
 }
 
+static int version_of_nccl(void *library) {
+    int (*get_version)(int *) = (__typeof__(get_version))dlsym(library, "ncclGetVersion");
+    int version = 0;
+    if (get_version)
+        get_version(&version);
+    return version;
+}
+
 static void check_nccl(bool is_in_cluster, bool has_service) {
+    enum { FIRST_WITH_GROUPED_ABORT = 22200 };
     void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    int version = library ? version_of_nccl(library) : 0;
     enum health lack = is_in_cluster ? HEALTH_FAIL : HEALTH_WARN;
     if (!library) {
         finding(lack, "NCCL", "GPU jobs cannot span nodes: %s", dlerror());
@@ -98,18 +108,17 @@ static void check_nccl(bool is_in_cluster, bool has_service) {
                 "libnccl.so.2 is gradbus's own shim here, and the daemon needs the real one");
     } else if (!dlsym(library, "ncclCommInitRankConfig")) {
         finding(lack, "NCCL", "it is too old");
+    } else if (version < FIRST_WITH_GROUPED_ABORT) {
+        finding(HEALTH_WARN, "NCCL",
+                "it aborts one communicator at a time, which may hang with several GPUs");
     } else if (has_service && is_on_own_path(library)) {
         finding(HEALTH_WARN, "NCCL",
                 "it was found through LD_LIBRARY_PATH, which the service does not have");
     } else {
-        int (*get_version)(int *) = (__typeof__(get_version))dlsym(library, "ncclGetVersion");
-        int version = 0;
-        if (get_version)
-            get_version(&version);
         finding(HEALTH_OK, "NCCL", "%d.%d.%d", version / 10000, version / 100 % 100, version % 100);
         return;
     }
-    remedy("put NCCL 2.14 or later on the daemon's library path");
+    remedy("put NCCL 2.22 or later on the daemon's library path");
 }
 
 void check_gpus(const json_t *census, bool is_in_cluster) {

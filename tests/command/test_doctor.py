@@ -129,3 +129,11 @@ def test_it_checks_the_gpus_of_the_simulator(start_daemon, folder, monkeypatch):
     assert "too old" in examine(daemon, status=1, CUDASIM_DRIVER_VERSION=11000)["driver"]
     (folder / "libnccl.so.2").symlink_to(GRADBUS.parent.parent / "lib/libgradbus-nccl.so")
     assert "warn libnccl.so.2 is gradbus's own shim" in examine(daemon)["NCCL"]
+    (folder / "libnccl.so.2").unlink()
+    (folder / "nccl.c").write_text(
+        "void ncclCommInitRankConfig(void) {} void ncclGetVersion(int *v) { *v = VERSION; }"
+    )
+    for version, verdict in ((22105, "warn it aborts one"), (22203, "ok 2.22.3")):
+        library = folder / "libnccl.so.2"
+        run("gcc", "-shared", f"-DVERSION={version}", folder / "nccl.c", "-o", library)
+        assert examine(daemon)["NCCL"].startswith(verdict)

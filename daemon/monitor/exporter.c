@@ -83,11 +83,20 @@ answer(void *context, struct MHD_Connection *connection, const char *url, const 
     return result;
 }
 
+static unsigned count_connections(const struct exporter *exporter) {
+    return mhd.MHD_get_daemon_info(exporter->http, MHD_DAEMON_INFO_CURRENT_CONNECTIONS)
+        ->num_connections;
+}
+
 static void run(struct exporter *exporter) {
+    unsigned before = count_connections(exporter);
     mhd.MHD_run(exporter->http);
+    /* At its limit the library stops listening, and it starts again only in the run after the one
+     * that has made room. Its timeout does not ask for that run. */
+    bool has_made_room = count_connections(exporter) < before;
     MHD_UNSIGNED_LONG_LONG timeout_ms = 0;
     /* Never at once, or a busy scraper would keep the loop in its timers. */
-    if (mhd.MHD_get_timeout(exporter->http, &timeout_ms) == MHD_YES)
+    if (has_made_room || mhd.MHD_get_timeout(exporter->http, &timeout_ms) == MHD_YES)
         loop_timer_start(exporter->server->loop, &exporter->timer, ms_to_ns(MAX(timeout_ms, 1)));
     else
         loop_timer_stop(&exporter->timer);

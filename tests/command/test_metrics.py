@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from stage import HOSTILE, await_end, together
-from tools import GRADBUSD, PROBE, ROOT, needs_root, read_until, run, wait_for
+from tools import GRADBUSD, PATIENCE, PROBE, ROOT, needs_root, read_until, run, wait_for
 
 RULES = ROOT / "systemd/alerts.yml"
 ANY_PORT = "--metrics=127.0.0.1:0"
@@ -142,6 +142,26 @@ def test_scrapers_that_stop_reading_or_writing_hold_nothing_up(start_daemon, cas
             scraper.send(request, socket.MSG_DONTWAIT)
         together(cast("train", daemon, daemon, GRADBUS_ASSIST=0), "join world", "sum 100000")
         assert own(daemon, "operations_total") == 1
+
+
+def test_it_listens_again_after_a_full_house_has_left_at_once(start_daemon):
+    def descriptors():
+        return len(list(Path(f"/proc/{daemon.pid}/fd").iterdir()))
+
+    daemon = start_daemon(ANY_PORT)
+    host, port = address_in(daemon.log).split(":")
+    before = descriptors()
+    with contextlib.ExitStack() as stack:
+        for index in range(64):
+            source = (f"127.0.0.{2 + index % 4}", 0)
+            stack.enter_context(socket.create_connection((host, port), source_address=source))
+        wait_for(lambda: descriptors() == before + 64)
+        waiting = socket.create_connection((host, port), timeout=PATIENCE)
+        daemon.send_signal(signal.SIGSTOP)
+    daemon.send_signal(signal.SIGCONT)
+    with waiting:
+        waiting.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert b" 200 " in waiting.recv(100)
 
 
 @pytest.mark.plain_build

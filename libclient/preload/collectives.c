@@ -47,10 +47,12 @@ static int read_op(struct invocation *self, int op, int dtype, void *stream) {
     self->op = GRADBUS_SUM;
     self->weight = multiplier.bits;
     self->call.weight = multiplier.address ? multiplier.address : &self->weight;
-    if (!multiplier.address || !device_holds(multiplier.address))
+    /* The stream may have yet to write the scalar, in pinned host memory too. */
+    if (!multiplier.address || !(self->call.flags || device_holds(multiplier.address)))
         return 0;
     self->call.weight = &self->weight;
-    return device_read(&self->weight, multiplier.address, gradbus_dtype_size(self->dtype), stream);
+    return device_read(self->communicator->device, &self->weight, multiplier.address,
+                       gradbus_dtype_size(self->dtype), stream);
 }
 
 /* `used` is a buffer that this rank uses, and tells the kind of memory. */

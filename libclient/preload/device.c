@@ -33,7 +33,13 @@ int device_await(void *stream) {
     return DRIVER(cuStreamSynchronize, stream);
 }
 
-int device_read(void *to, const void *from, size_t bytes, void *stream) {
-    int status = DRIVER(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
+int device_read(int ordinal, void *to, const void *from, size_t bytes, void *stream) {
+    const struct gpu *gpu;
+    int found = gpu_by_ordinal(ordinal, &gpu);
+    if (found < 0)
+        return found;
+    GPU_ENTER(status, gpu);
+    if (status == 0)
+        status = DRIVER(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
     return status < 0 ? status : device_await(stream);
 }

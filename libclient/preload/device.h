@@ -12,4 +12,4 @@ bool device_holds(const void *address);
 bool device_is_active(void);
 /* These wait for the stream's work. */
 int device_await(void *stream);
-int device_read(void *to, const void *from, size_t bytes, void *stream);
+int device_read(int ordinal, void *to, const void *from, size_t bytes, void *stream);

@@ -18,6 +18,7 @@ int device_await(UNUSED void *stream) {
     return ERROR(GRADBUS_EUNSUPPORTED, "GPU support is off");
 }
 
-int device_read(UNUSED void *to, UNUSED const void *from, UNUSED size_t bytes, void *stream) {
+int device_read(UNUSED int ordinal, UNUSED void *to, UNUSED const void *from, UNUSED size_t bytes,
+                void *stream) {
     return device_await(stream);
 }

@@ -2,11 +2,15 @@
 
 #include <stdlib.h>
 
+#include "base/thread.h"
+
 static _Thread_local struct grouping {
     unsigned depth;
     gradbus_batch *batch;
     struct communicator **included;
     size_t count;
+    pthread_t *aborts;
+    size_t abort_count;
     int failure;
     struct error_copy reason;
 } own;
@@ -25,6 +29,20 @@ int grouping_include(struct communicator *communicator) {
     own.included = grown;
     own.included[own.count++] = communicator;
     return 0;
+}
+
+static void *abort_aside(void *communicator) {
+    communicator_end(communicator);
+    return NULL;
+}
+
+void grouping_abort(struct communicator *communicator) {
+    pthread_t *grown = reallocarray(own.aborts, own.abort_count + 1, sizeof *grown);
+    own.aborts = grown ? grown : own.aborts;
+    if (grown && thread_start(&grown[own.abort_count], "gradbus", abort_aside, communicator) == 0)
+        own.abort_count++;
+    else
+        communicator_end(communicator);
 }
 
 static void note(int status) {
@@ -52,6 +70,9 @@ static int end(bool runs) {
         own.depth--;
         return 0;
     }
+    while (own.abort_count)
+        pthread_join(own.aborts[--own.abort_count], NULL);
+    free(own.aborts);
     /* Not before now, since whoever aborts one may hold a lock that this thread has needed. */
     size_t held = 0;
     for (size_t index = 0; index < own.count; index++) {

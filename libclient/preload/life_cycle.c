@@ -185,6 +185,8 @@ NCCL_API(nccl_result, ncclCommShrink, struct communicator *parent, const int *ex
 }
 
 NCCL_API(nccl_result, ncclCommRevoke, struct communicator *communicator, int flags) {
+    if (!communicator)
+        return NCCL_SUCCESS;
     int status = flags ? ERROR(GRADBUS_EINVAL, "ncclCommRevoke has no flag %#x", flags)
                        : communicator_enter(communicator);
     if (status < 0)
@@ -197,6 +199,8 @@ NCCL_API(nccl_result, ncclCommRevoke, struct communicator *communicator, int fla
 }
 
 NCCL_API(nccl_result, ncclCommFinalize, struct communicator *communicator) {
+    if (!communicator)
+        return NCCL_SUCCESS;
     int status = communicator_enter(communicator);
     if (status < 0)
         return result_of(status);
@@ -217,7 +221,10 @@ static int end(struct communicator *communicator, bool waits) {
     if (waits && communicator_settle(communicator, false) == 0 && !communicator->failure &&
         (status = communicator_outcome(communicator, true)) < 0)
         fprintf(stderr, "gradbus: %s\n", error_text());
-    communicator_end(communicator);
+    if (!waits && grouping_batch())
+        grouping_abort(communicator);
+    else
+        communicator_end(communicator);
     return status;
 }
 

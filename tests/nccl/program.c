@@ -271,6 +271,44 @@ static void drive_two_ranks(void) {
     }
 }
 
+/* The stream writes the scalar, and the thread that calls has no context. */
+static void weigh_by_a_pinned_scalar(ncclComm_t comm) {
+    static _Alignas(4096) int32_t pinned[1024];
+    ncclRedOp_t op;
+    CUcontext context;
+    CUDA(cuMemHostRegister, pinned, sizeof pinned, CU_MEMHOSTREGISTER_DEVICEMAP);
+    NCCL(ncclRedOpCreatePreMulSum(&op, pinned, ncclInt32, ncclScalarDevice, comm));
+    fill(in, rank);
+    copy(scalar, &(int32_t){1}, sizeof(int32_t));
+    CUDA(cuMemcpyAsync, (CUdeviceptr)pinned, (CUdeviceptr)scalar, sizeof(int32_t), stream);
+    CUDA(cuCtxPopCurrent, &context);
+    NCCL(ncclAllReduce(in, out, COUNT, ncclInt32, op, comm, stream));
+    CUDA(cuCtxPushCurrent, context);
+    expect_sum(out, size, 0);
+    NCCL(ncclRedOpDestroy(op, comm));
+    CUDA(cuMemHostUnregister, pinned);
+}
+
+/* Only rank 0 calls, and the others abort once it has got free by itself. */
+static void abort_two_that_are_stuck(ncclComm_t comm) {
+    ncclComm_t stuck[2];
+    for (int index = 0; index < 2; index++) {
+        NCCL(ncclCommSplit(comm, 0, 0, &stuck[index], NULL));
+        require_working(stuck[index], size);
+    }
+    for (int index = 0; rank == 0 && index < 2; index++)
+        NCCL(ncclAllReduce(in, in, COUNT, ncclInt32, ncclSum, stuck[index], stream));
+    if (rank != 0)
+        require_working(comm, size);
+    NCCL(ncclGroupStart());
+    for (int index = 0; index < 2; index++)
+        NCCL(ncclCommAbort(stuck[index]));
+    NCCL(ncclGroupEnd());
+    FAILS(ncclCommCount(stuck[1], &(int){0}), ncclInvalidArgument, "destroyed");
+    if (rank == 0)
+        require_working(comm, size);
+}
+
 static void make_mistakes(ncclComm_t comm) {
     ncclComm_t none;
     ncclSimInfo_t estimate = NCCL_SIM_INFO_INITIALIZER;
@@ -360,9 +398,15 @@ int main(int argc, char **argv) {
         derive(comm);
         init_without_blocking(comm);
         drive_two_ranks();
+        if (is_on_gpu) {
+            weigh_by_a_pinned_scalar(comm);
+            abort_two_that_are_stuck(comm);
+        }
         make_mistakes(comm);
         register_memory(comm);
     }
+    NCCL(ncclCommRevoke(NULL, NCCL_REVOKE_DEFAULT));
+    NCCL(ncclCommFinalize(NULL));
     NCCL(ncclCommFinalize(comm));
     NCCL(ncclCommDestroy(comm));
     FAILS(ncclCommCount(comm, &size), ncclInvalidArgument, "destroyed");

@@ -1,5 +1,6 @@
 """The backend's collectives, on three ranks. Each rank works out all ranks' inputs."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -7,15 +8,18 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from scenario import RANK, SIZE, flag, main, raises, wait_for
 from torch.distributed import ReduceOp
+from torch.distributed.device_mesh import init_device_mesh
 
 import gradbus
 import gradbus.torch
+from gradbus.torch._backend import Backend
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 RANKS = range(SIZE)
@@ -187,6 +191,73 @@ def groups():
     dist.destroy_process_group(reverse)
 
 
+def a_shared_group_splits_and_takes_pytorchs_checks():
+    shared = dist.new_group(backend="cpu:gradbus,cuda:gloo")
+    part = shared.split_group([1] if RANK == 1 else [2, 0])
+    part.broadcast(tensor := made(RANK).cpu(), 0).wait()
+    same(tensor, made(1 if RANK == 1 else 2).cpu())
+    with raises(RuntimeError, "leave no rank out"):
+        shared.split_group([(RANK + 1) % SIZE])
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    checked = dist.new_group(backend="cpu:gradbus,cuda:gloo")
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    dist.all_reduce(tensor := made(RANK).cpu(), group=checked)
+    same(tensor, sum(made(rank) for rank in RANKS).cpu())
+
+
+def a_device_mesh_can_be_made_of_a_world_with_a_device():
+    """The world is bound as it would have been by device_id, and PyTorch thinks it has a GPU."""
+    with mock.patch.dict(dist.Backend.backend_capability, gradbus=["cpu", "cuda"]):
+        bound = dist.new_group(device_id=torch.device("cuda", 0))
+    dist.group.WORLD.bound_device_id = bound.bound_device_id
+    with (
+        mock.patch("torch.accelerator.is_available", return_value=True),
+        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")),
+    ):
+        mesh = init_device_mesh("cpu", (SIZE, 1))
+    assert [group.size() for group in mesh.get_all_groups()] == [SIZE, 1]
+
+
+@contextlib.contextmanager
+def _in_the_order_of_a_gpu():
+    """Where there is none, host tensors are queued as CUDA's are, with no streams."""
+    carry_out = Backend._carry_out
+    with contextlib.ExitStack() as stack:
+        if DEVICE.type == "cpu":
+            for name, stand_in in (
+                (
+                    "gradbus.torch._backend.Backend._carry_out",
+                    lambda *a: carry_out(*a[:-1], DEVICE),
+                ),
+                ("gradbus.torch._work.own_stream", mock.MagicMock()),
+                ("torch.cuda.current_stream", mock.Mock()),
+            ):
+                stack.enter_context(mock.patch(name, stand_in))
+        yield
+
+
+def a_callback_may_wait_for_another_group():
+    other, a, b = dist.new_group(), made(RANK), made(RANK)
+    queued = threading.Event()
+
+    def go_on(_future):
+        queued.wait()
+        dist.all_reduce(a, group=other, async_op=True).wait()
+
+    with _in_the_order_of_a_gpu():
+        if RANK != 0:
+            wait_for(flag("chained").exists)
+            queued.set()
+        future = dist.all_reduce(a, async_op=True).get_future().then(go_on)
+        last = dist.all_reduce(b, async_op=True)
+        queued.set()
+        flag("chained").touch()
+        future.wait()
+        last.wait()
+    same(a, SIZE * b)
+    same(b, sum(made(rank) for rank in RANKS))
+
+
 def futures_complete_without_a_wait():
     seen = []
     if RANK != 0:
@@ -269,6 +340,15 @@ def timeouts_name_the_late_rank():
         flag("called").touch()
         with raises(TimeoutError, r"for ranks? (1 and )?2"):
             work.wait()
+    dist.barrier()
+
+
+def a_blocking_call_has_its_own_timeout():
+    own, options = dist.new_group(), dist.AllreduceOptions()
+    options.asyncOp, options.timeout = False, timedelta(milliseconds=1)
+    if RANK == 0:
+        with raises(TimeoutError, "for ranks 1 and 2"):
+            own.allreduce([made(0)], options)
     dist.barrier()
 
 

@@ -17,12 +17,12 @@ from gradbus import _native
 from gradbus._library import address_of, check, library
 from gradbus._lifetime import at_exit
 from gradbus.arrays import RefusalError
-from gradbus.errors import Error
+from gradbus.errors import Error, UnsupportedError
 from gradbus.torch._collectives import Collectives
 from gradbus.torch._meeting import meet
 from gradbus.torch._post import Post
 from gradbus.torch._tensors import OPS_BY_HASH, only, plain_type, require, unseen_by_autograd
-from gradbus.torch._work import Job, Lane, Work
+from gradbus.torch._work import Job, Lane, Work, is_own_thread
 
 # At exit, how long operations that nobody has waited for get to end.
 _EXIT_GRACE_S = 3
@@ -78,7 +78,7 @@ class Backend(c10d.Backend):
         self.options = c10d.Backend.Options("gradbus", timeout)
         self._lane = Lane()
         self._post = Post(self._group, timeout.total_seconds())
-        self._timeout_ms = 0
+        self._timeout_ms = self._collectives = 0
         self._collections: list[list[Work]] = []
         _live.append(self)
         at_exit(_end_all)
@@ -95,6 +95,7 @@ class Backend(c10d.Backend):
         inputs: Sequence[Tensor],
         operation: Callable[[Collectives], object],
     ) -> Work:
+        self._collectives += 1
         timeout_ms = max(opts.timeout // _MILLISECOND, 0) or self._timeout_ms
         gpu = next((tensor.device for tensor in (*results, *inputs) if tensor.is_cuda), None)
 
@@ -121,7 +122,8 @@ class Backend(c10d.Backend):
             job()
             return _ENDED
         work = Work(results)
-        if gpu and not self._lane.is_current():
+        # A future's callback has its turn already, and the latest work may be queued behind it.
+        if gpu and not is_own_thread():
             job = _in_turn(job, work)
         self._note(self._lane.submit(job, work, gpu))
         if not opts.asyncOp:
@@ -133,14 +135,13 @@ class Backend(c10d.Backend):
         # The usual call would be over before the general way had begun.
         kind = OPS_BY_HASH.get(hash(op))
         dtype = plain_type(tensors[0]) if len(tensors) == 1 else None
-        if kind is None or dtype is None or self._timeout_ms:
+        if kind is None or dtype is None or self._timeout_ms or opts.timeout > _NO_TIME:
             return self._submit(opts, tensors, (), lambda c: c.allreduce([only(tensors)], op))
+        self._collectives += 1
         data, count = tensors[0].data_ptr(), tensors[0].numel()
         if not (opts.asyncOp or self._lane.unfinished):
             self._allreduce(data, count, dtype, kind)
             return _ENDED
-        if opts.timeout > _NO_TIME:
-            return self._submit(opts, tensors, (), lambda c: c.allreduce(tensors, op))
         job = partial(self._allreduce, data, count, dtype, kind)
         work = self._carry_out(opts, job, tensors, None)
         # With no CPU to spare nothing overlaps, and the ranks' threads would only take turns at
@@ -282,6 +283,18 @@ class Backend(c10d.Backend):
             yield self._collections[-1]
         finally:
             self._collections.pop()
+
+    def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend":
+        """For a group that is shared with NCCL, which a device mesh splits along with it."""
+        # None, which is the answer for such a rank, would crash PyTorch.
+        if self.rank() not in ranks:
+            raise UnsupportedError("gradbus splits only into groups that leave no rank out")
+        store = c10d.PrefixStore("gradbus/", store)
+        return Backend(store, opts.group_name, ranks.index(self.rank()), len(ranks), opts._timeout)
+
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares it between the ranks."""
+        return self._collectives
 
     def getBackendName(self) -> str:
         return "gradbus"

@@ -92,7 +92,5 @@ def create(
     backend = Backend(options.store, options.group_id, rank, size, options.timeout)
     if _shares_its_group(caller or sys._getframe(1)):
         return backend
-    group = ProcessGroup(options.process_group.get_group_store(), backend)
-    if options.process_group.bound_device_id:
-        group.bound_device_id = options.process_group.bound_device_id
-    return group
+    # Not bound to its device_id, which PyTorch takes as a promise that split_group works.
+    return ProcessGroup(options.process_group.get_group_store(), backend)

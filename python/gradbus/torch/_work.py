@@ -19,6 +19,10 @@ THREAD_NAME = "gradbus"
 _own = threading.local()
 
 
+def is_own_thread() -> bool:
+    return threading.current_thread().name == THREAD_NAME
+
+
 class Work(dist.Work):
     """It ends only once its results are in place, on a GPU too, and its outcome is known."""
 
@@ -112,7 +116,7 @@ class Work(dist.Work):
 @contextlib.contextmanager
 def own_stream(gpu: torch.device, after: Any) -> Iterator[None]:
     """Work on a stream that nothing else holds up. It has ended when the block does."""
-    if threading.current_thread().name == THREAD_NAME:
+    if is_own_thread():
         torch.cuda.set_device(gpu)
     streams = vars(_own).setdefault("streams", {})
     if gpu not in streams:

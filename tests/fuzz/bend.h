@@ -1,0 +1,40 @@
+/* Changes to messages and memory that would otherwise be valid. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "tests/fuzz/step.h"
+
+enum how {
+    SET_8,
+    SET_32,
+    SET_64,
+    ADD_32,
+    ADD_64,
+    COPY_64, /* the word that `value` picks */
+    FILL,    /* with the low byte of `value`, as far as the next byte says */
+    RESIZE,  /* by `value` */
+    RETYPE,  /* a frame */
+    DROP,
+    HOW_COUNT,
+    /* A flag: `at` counts only words near one that is not 0, which passes over unused text. */
+    LIVELY = 0x80,
+};
+
+struct bendable {
+    uint8_t *bytes;
+    size_t size, capacity;
+    uint32_t kind;  /* of a frame */
+    uint32_t topic; /* a bend that changes several keeps to the first one's */
+    bool is_dropped;
+};
+
+void bend(struct bendable *subject, const struct script_step *step);
+
+void bends_reset(void);
+void bends_add(const struct script_step *step);
+bool bends_await(enum action action);
+
+/* Makes the changes that are due, and returns whether there were any. */
+bool bends_apply(enum action action, struct bendable *subject);

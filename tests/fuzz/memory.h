@@ -1,0 +1,20 @@
+/* Watches the daemons' shared memory, which the sanitizers know nothing of.
+ *
+ * Each range that a kernel or a fabric is given must lie within one buffer that has been allocated,
+ * one rank's staging, one store, or one block of the daemon's own heap.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+struct memory_counts {
+    uint64_t rosters, tasks;
+};
+
+extern struct memory_counts memory_counts;
+
+/* Every segment must have been freed. */
+void memory_reset(void);
+
+void memory_check(const void *start, size_t bytes);

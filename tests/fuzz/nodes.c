@@ -1,0 +1,146 @@
+#include "tests/fuzz/nodes.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/signalfd.h>
+
+#include "base/cleanup.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "daemon/config/keys.h"
+#include "daemon/monitor/biography.h"
+#include "daemon/monitor/metrics.h"
+#include "daemon/monitor/survey.h"
+#include "tests/fuzz/fake.h"
+#include "tests/fuzz/fibers.h"
+#include "tests/fuzz/machine.h"
+#include "tests/fuzz/network.h"
+
+enum { PASSES_TO_STOP = 10000 };
+
+static struct site {
+    struct options options;
+    struct server *server;
+    bool is_running;
+    int signals;
+} sites[NODES];
+
+static uint64_t rounds;
+
+uint32_t node_running(void) {
+    return (uint32_t)((struct site *)fiber_family - sites);
+}
+
+struct server *node_server(uint32_t node) {
+    return sites[node].server;
+}
+
+/* From the block for documentation. */
+struct net_address node_address(uint32_t node, uint16_t port) {
+    return (struct net_address){{[10] = 0xff, 0xff, 192, 0, 2, (uint8_t)(node + 1)}, port};
+}
+
+FAKE(int, pthread_sigmask)(UNUSED int how, UNUSED const sigset_t *set, UNUSED sigset_t *old) {
+    return 0;
+}
+
+FAKE(int, signalfd)(UNUSED int fd, UNUSED const sigset_t *set, UNUSED int flags) {
+    int ends[2];
+    CHECK(pipe2(ends, O_NONBLOCK) == 0, "there is no pipe");
+    sites[node_running()].signals = ends[1];
+    return ends[0];
+}
+
+void node_signal(uint32_t node, int number) {
+    struct signalfd_siginfo info = {.ssi_signo = (uint32_t)number};
+    if (sites[node].server)
+        CHECK(write(sites[node].signals, &info, sizeof info) > 0, "the daemon takes no signals");
+}
+
+WRAP(int, listener_open)(struct listener *listener, UNUSED const struct options *options) {
+    sites[node_running()].server = CONTAINER_OF(listener, struct server, listener);
+    *listener = (struct listener){.address = "socket"};
+    struct net_address address = node_address(node_running(), CLIENT_PORT);
+    return network_listen(&address);
+}
+
+static void *serve(void *argument) {
+    struct site *site = argument;
+    CHECK(server_run(&site->options, &(struct command_line){0}) == 0, "%s", error_text());
+    site->is_running = false;
+    return NULL;
+}
+
+/* The last call that has the server at hand. */
+WRAP(void, biographies_expire)(struct server *server, uint64_t before_ns) {
+    __real_biographies_expire(server, before_ns);
+    for (enum resource resource = 0; server->is_stopping && resource < RESOURCE_COUNT; resource++)
+        CHECK(!server->users.used[resource], "%s are still charged", resource_kinds[resource].noun);
+}
+
+WRAP(char *, survey_for)(struct server *server, uid_t viewer, const struct wire_query *query) {
+    char *text = __real_survey_for(server, viewer, query);
+    CHECK(text, "the monitor gets no answer");
+    return text;
+}
+
+static void place(struct host_port *place, uint32_t node) {
+    struct net_address address = node_address(node, CLUSTER_PORT);
+    text_copy(place->host, address_ip_text(&address).chars, sizeof place->host);
+    place->port = address.port;
+}
+
+void node_start(uint32_t node, bool is_in_cluster) {
+    node_stop(node);
+    struct site *site = &sites[node];
+    struct options *options = &site->options;
+    keys_set_defaults(options);
+    options->loop = LOOP_EPOLL;
+    options->memory_limit_bytes = 64 * MIB;
+    snprintf(options->cluster.node, NODE_NAME_BYTES, "node%u", node);
+    struct quota *quota = quotas_exception(&options->quotas, DAEMON_UID + 1);
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+        quota_parse(quota, resource, (const char *[]){"4M", "32M", "3", "2", "12"}[resource]);
+    if (is_in_cluster) {
+        place(&options->cluster.listen, node);
+        place(&options->cluster.coordinator, 0);
+    }
+    fiber_family = site;
+    site->is_running = thread_start(&(pthread_t){0}, "loop", serve, site) == 0;
+    if (!site->is_running)
+        options_deinit(options);
+    while (site->is_running && !site->server)
+        fibers_pass();
+}
+
+void node_stop(uint32_t node) {
+    struct site *site = &sites[node];
+    if (!site->server)
+        return;
+    for (uint32_t index = 0; index < site->server->users.meter_count; index++)
+        rounds += site->server->users.meters[index].rounds;
+    node_signal(node, SIGTERM);
+    site->server = NULL;
+    for (size_t index = 0; index < 2; index++) {
+        struct net_address address = node_address(node, index ? CLIENT_PORT : CLUSTER_PORT);
+        network_forget(&address);
+    }
+    for (int pass = 0; site->is_running; pass++)
+        CHECK(fibers_pass() && pass < PASSES_TO_STOP, "node %u does not stop", node);
+    fd_close(&site->signals);
+    options_deinit(&site->options);
+}
+
+void node_scrape(uint32_t node) {
+    CLEANUP_FREE char *text = NULL;
+    size_t bytes;
+    CLEANUP_FCLOSE FILE *page = open_memstream(&text, &bytes);
+    if (sites[node].server)
+        metrics_write(sites[node].server, page);
+}
+
+uint64_t nodes_take_rounds(void) {
+    uint64_t taken = rounds;
+    rounds = 0;
+    return taken;
+}

@@ -1,0 +1,96 @@
+#include "tests/fuzz/ranks.h"
+
+#include <sys/eventfd.h>
+
+#include "collective/lane.h"
+#include "daemon/channel.h"
+#include "shm/bell.h"
+#include "shm/parley.h"
+#include "tests/fuzz/bend.h"
+#include "tests/fuzz/clients.h"
+#include "tests/fuzz/fibers.h"
+
+/* Of the first entry that the rank has not published. */
+static uint64_t next_sequence(const struct channel_map *map, uint32_t seat) {
+    uint64_t first = ring_retired(map, seat);
+    uint64_t sequence = first;
+    while (sequence - first < RING_ENTRIES &&
+           ring_entry_holds(ring_entry(map, seat, sequence), sequence))
+        sequence++;
+    return sequence;
+}
+
+static void publish(const struct channel_map *map, uint32_t seat, uint32_t client,
+                    const struct script_step *step) {
+    struct descriptor call = {
+        .count = step->value,
+        .tag = step->c & DESCRIPTOR_STREAM ? TAG_GPU : 0,
+        .send = client_place(client, 0),
+        .recv = client_place(client, 1),
+        .root = step->a / 16,
+        .kind = step->a % 16,
+        .dtype = (uint8_t)step->at,
+        .op = (uint8_t)(step->at >> 8),
+        .flags = step->c,
+    };
+    bends_apply(BEND_CALL, &(struct bendable){(void *)&call, sizeof call, sizeof call});
+    uint64_t sequence = next_sequence(map, seat);
+    struct ring_entry *entry = ring_entry(map, seat, sequence);
+    memcpy(entry->payload, &(struct signal_note){0}, sizeof(struct signal_note));
+    entry->lane = lane_make(sequence, 0);
+    entry->staged_rounds = call.flags & DESCRIPTOR_STAGED ? STAGING_SLOTS : 0;
+    entry->verdict = VERDICT_NONE;
+    entry->submitted_ticks = fake_ticks();
+    map->page->delegated_until = sequence + 1;
+    ring_entry_publish(entry, sequence, &call);
+}
+
+static void scribble(const struct channel *channel, uint32_t seat, const struct script_step *step) {
+    const struct channel_map *map = &channel->map;
+    struct roster_page *roster = map->roster->page;
+    uint64_t next = next_sequence(map, seat);
+    struct ring_entry *last = ring_entry(map, seat, next - 1);
+    const size_t call_bytes = offsetof(struct ring_entry, payload) + sizeof(struct signal_note);
+    bool has_parley = channel->signal_page && channel->crossing;
+    const struct {
+        void *start;
+        size_t bytes;
+    } spots[SPOT_COUNT] = {
+        [SPOT_PAGE] = {map->page, 2 * sizeof(uint64_t)},
+        [SPOT_RING] = {&map->page->rings[seat], offsetof(struct ring, blocked_kind) + 4},
+        [SPOT_CALL] = {last, call_bytes},
+        [SPOT_LANE] = {(void *)&last->lane, 5 * sizeof(uint64_t)},
+        [SPOT_NEXT_CALL] = {ring_entry(map, seat, next), sizeof *last},
+        [SPOT_ROSTER] = {roster, sizeof *roster},
+        [SPOT_SEAT] = {&roster->seats[seat], sizeof *roster->seats},
+        [SPOT_PARLEY] = {has_parley ? parley_of(channel->signal_page, map->roster->size) : NULL,
+                         has_parley ? offsetof(struct parley, own) : 0},
+    };
+    size_t bytes = spots[step->a % SPOT_COUNT].bytes;
+    if (bytes)
+        bend(&(struct bendable){spots[step->a % SPOT_COUNT].start, bytes, bytes}, step);
+}
+
+void rank_act(uint32_t client, const struct script_step *step) {
+    const struct member *member = client_member(client, step->b % 4);
+    const struct channel *channel =
+        member ? member->group->channels[step->b / 4 % MAX_CHANNELS] : NULL;
+    if (!channel)
+        return;
+    const struct channel_map *map = &channel->map;
+    uint32_t seat = (uint32_t)(member - member->group->members);
+    uint64_t last = next_sequence(map, seat) - 1;
+    if (step->action == CALL) {
+        publish(map, seat, client, step);
+    } else if (step->action == STAGE) {
+        ring_entry(map, seat, last)->staged_rounds = step->value;
+    } else if (step->action == RETIRE) {
+        ring_entry(map, seat, last)->finished_ticks = fake_ticks();
+        map->page->rings[seat].retired = last + 1;
+    } else if (step->action == FAIL) {
+        roster_fail(map->roster, seat, -step->a, "it has given up", &(struct rank_set){{step->c}});
+    } else {
+        scribble(channel, seat, step);
+    }
+    eventfd_write(channel->doorbell.fd, 1);
+}

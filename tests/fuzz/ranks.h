@@ -1,0 +1,19 @@
+/* What a client does to its group's shared memory. */
+#pragma once
+
+#include "tests/fuzz/step.h"
+
+/* Where a SCRIBBLE goes. */
+enum spot {
+    SPOT_PAGE,
+    SPOT_RING,
+    SPOT_CALL, /* of the last operation that the rank has published */
+    SPOT_LANE,
+    SPOT_NEXT_CALL,
+    SPOT_ROSTER,
+    SPOT_SEAT,
+    SPOT_PARLEY,
+    SPOT_COUNT
+};
+
+void rank_act(uint32_t client, const struct script_step *step);

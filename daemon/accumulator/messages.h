@@ -85,9 +85,9 @@ struct bulletin {
     uint64_t stale_gifts;   /* so far, that were too old by the time they were ready */
     uint64_t spent_gift;    /* its own, which no shipment will ask for any more */
     struct identity leader;
-    uint32_t ruling, number; /* its own in the formation */
-    uint32_t expired;        /* a set of rounds in the window */
-    bool is_alone, is_open, is_awaited, wants_state;
+    uint32_t ruling, number;                            /* its own in the formation */
+    uint32_t expired;                                   /* a set of rounds in the window */
+    uint8_t is_alone, is_open, is_awaited, wants_state; /* not bool: any byte may arrive */
 
     /* On the other nodes. Samples stop at the virtual batch size. */
     uint64_t samples[ROUND_WINDOW];

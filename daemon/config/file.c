@@ -142,14 +142,23 @@ static void write_quota(const struct quotas *quotas, uid_t uid, FILE *stream) {
                 quota_text(resource, quotas_limit(quotas, uid, resource)).chars);
 }
 
+/* A value with both kinds of quote can only have been written without any. */
+static const char *quote_for(const char *value) {
+    if (!strpbrk(value, "#;") && *value != '"' && *value != '\'')
+        return "";
+    return !strchr(value, '"') ? "\"" : !strchr(value, '\'') ? "'" : "";
+}
+
 void config_write(const struct options *options, FILE *stream) {
     for (enum key_id key = 0; key < KEY_COUNT; key++) {
         if (!key || strcmp(key_section(key), key_section(key - 1)) != 0)
             fprintf(stream, "%s[%s]\n", key ? "\n" : "", key_section(key));
-        struct text value = key_show(options, key);
-        const char *quote = strpbrk(value.chars, "#;") ? "\"" : "";
-        if (value.length)
-            fprintf(stream, "%s = %s%s%s\n", key_names[key], quote, value.chars, quote);
+        struct text shown = key_show(options, key);
+        /* A path may be longer than a text. */
+        const char *value = key == KEY_KEY_FILE ? options->cluster.key_file : shown.chars;
+        const char *quote = quote_for(value);
+        if (*value)
+            fprintf(stream, "%s = %s%s%s\n", key_names[key], quote, value, quote);
     }
     const struct quotas *quotas = &options->quotas;
     fputs("\n[users]\n", stream);

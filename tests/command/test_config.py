@@ -7,7 +7,7 @@ import socket
 
 import pytest
 from stage import census
-from tools import GRADBUSD, ROOT, read_until, run
+from tools import GRADBUS, GRADBUSD, ROOT, read_until, run
 
 PLAIN = """[daemon]
 memory-limit = 4G
@@ -64,6 +64,20 @@ def test_the_check_prints_what_the_file_sets_and_flags_override_it(folder):
     )
     assert check(folder, output) == output
     assert "memory-limit = 1 GiB" in check(folder, PLAIN, "--memory-limit=1g")
+
+
+@pytest.mark.parametrize("node", ["'a\"#1'", "'\"a'", '"\'a"', "a'\"#1"])
+def test_the_check_prints_quotes_so_that_they_read_the_same(folder, node):
+    assert f"\nnode = {node}\n" in check(folder, f"[cluster]\nnode = {node}")
+
+
+def test_the_check_prints_a_long_path_in_full(folder):
+    key = folder.joinpath(*["long" * 50] * 3, "key")
+    key.parent.mkdir(parents=True)
+    run(GRADBUS, "keygen", key)
+    assert f"\nkey-file = {key}\n" in check(
+        folder, f"[cluster]\nlisten = 127.0.0.1:1\nkey-file = {key}"
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,7 +11,7 @@ static struct pending {
     uint32_t to_pass, to_change, topic;
     bool has_topic;
 } pending[MOST_STEPS];
-static size_t pending_count;
+static size_t pending_count, change_count;
 static uint32_t awaited[ACTION_COUNT];
 
 static size_t find_lively(const struct bendable *subject, size_t choice) {
@@ -60,15 +60,19 @@ void bend(struct bendable *subject, const struct script_step *step) {
     memcpy(subject->bytes + at, &word, MIN(width, room));
 }
 
-void bends_reset(void) {
-    pending_count = 0;
+uint64_t bends_reset(void) {
+    uint64_t count = change_count;
+    pending_count = change_count = 0;
     memset(awaited, 0, sizeof awaited);
+    return count;
 }
 
 void bends_add(const struct script_step *step) {
     /* Loads are many. */
     uint32_t to_pass = step->action == BEND_LOAD ? step->who + 16U * step->b : step->who;
-    pending[pending_count++] = (struct pending){*step, to_pass, 1 + step->a % MOST_REPEATS};
+    bool has_topic = step->b && (step->action == BEND_REQUEST || step->action == BEND_FRAME);
+    pending[pending_count++] =
+        (struct pending){*step, to_pass, 1 + step->a % MOST_REPEATS, step->b, has_topic};
     awaited[step->action]++;
 }
 
@@ -87,6 +91,7 @@ bool bends_apply(enum action action, struct bendable *subject) {
             continue;
         }
         bend(subject, &one->step);
+        change_count++;
         one->topic = subject->topic;
         one->has_topic = has_changed = true;
         awaited[action] -= !--one->to_change;

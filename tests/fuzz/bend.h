@@ -22,6 +22,12 @@ enum how {
     LIVELY = 0x80,
 };
 
+/* A request or a message goes by its type, but for these. */
+#define TOPIC_OF_PLEA(verb) (WIRE_WITHDRAW + 1 + (verb))
+#define TOPIC_OF_ROUNDS(type) (16 - MESSAGE_FIRST_OF_ACCUMULATORS + (type))
+#define TOPIC_OF_FRAME(kind) (24 + (kind))
+enum { TOPICS = 33 };
+
 struct bendable {
     uint8_t *bytes;
     size_t size, capacity;
@@ -32,7 +38,8 @@ struct bendable {
 
 void bend(struct bendable *subject, const struct script_step *step);
 
-void bends_reset(void);
+/* Returns how many changes have been made. */
+uint64_t bends_reset(void);
 void bends_add(const struct script_step *step);
 bool bends_await(enum action action);
 

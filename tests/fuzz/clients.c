@@ -170,7 +170,7 @@ static void train(const struct caller *caller, bool spoils) {
     struct wire_request request = {WIRE_PLEA, .plea = plea_of(contributor, verb, 1)};
     if (verb == VERB_SUBMIT && spoils)
         spoil(contributor, request.plea.slot);
-    say(caller, &request, sizeof request, WIRE_PLEA + (verb << 8));
+    say(caller, &request, sizeof request, TOPIC_OF_PLEA(verb));
 }
 
 /* The step's clients join as the ranks from `c` on, in a group with `at` more. They split by the

@@ -1,10 +1,15 @@
 /* Frames between nodes. Real daemons talk, and what they say is changed, dropped and repeated on
  * the way: before the seal, after it, and on their fabrics. */
+#include "daemon/accumulator/messages.h"
 #include "tests/fuzz/target.h"
 
 // clang-format off
 #define TWO_NODES {START, 0, 0, true}, {START, 0, 1, true}, {CONNECT, 0x5}, {CONNECT, 0xa, 1}
 #define THREE_NODES TWO_NODES, {START, 0, 2, true}, {CONNECT, 0x4, 2}
+#define ENROL(who) {REQUEST, who, WIRE_ENROL, 0, 2, .value = 100}
+/* Sets a field in the next eight messages of that topic. */
+#define FORGE(topic, type, field, how, value) \
+    {BEND_FRAME, 0, 7, topic, how, 0, offsetof(struct type, field), value}
 // clang-format on
 
 static const struct scenario scenarios[] = {
@@ -51,6 +56,13 @@ static const struct scenario scenarios[] = {
      STEPS(THREE_NODES, {REQUEST, 0x6, WIRE_ENROL, 0, 2, .value = 100}, {TRAIN, 0x6, 4},
            {START, 0, 0, true}, {WAIT, .value = 500}, {TRAIN, 0x6, 5}, {STOP, 0, 2},
            {WAIT, .value = 3000}, {TRAIN, 0x2, 4})},
+
+    /* Each of these has shown a fault. */
+    {"a bulletin whose flags are neither 0 nor 1",
+     {.bends = 8},
+     STEPS(TWO_NODES,
+           FORGE(TOPIC_OF_ROUNDS(MESSAGE_BULLETIN), bulletin, is_alone, SET_32, UINT32_MAX),
+           ENROL(0x3), {TRAIN, 0x3, 4})},
 };
 
 const struct target target = {

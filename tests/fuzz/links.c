@@ -47,7 +47,9 @@ WRAP(void, link_send)
     memcpy(kept->payload, copy, bytes);
 
     uint32_t type = bytes >= sizeof(struct message) ? ((struct message *)copy)->type : 0;
-    struct bendable frame = {copy, bytes, sizeof copy, kind, kind == FRAME_MESSAGE ? type : ~kind};
+    uint32_t topic = type < MESSAGE_FIRST_OF_ACCUMULATORS ? type : TOPIC_OF_ROUNDS(type);
+    struct bendable frame = {copy, bytes, sizeof copy, kind,
+                             kind == FRAME_MESSAGE ? topic : TOPIC_OF_FRAME(kind)};
     bends_apply(BEND_FRAME, &frame);
     if (!frame.is_dropped)
         __real_link_send(link, (enum frame_kind)frame.kind, epoch, copy, frame.size);
@@ -66,7 +68,7 @@ WRAP(void, seal_write)
     /* A link sends its proof by itself. */
     if (head.kind == FRAME_PROOF && head.bytes == sizeof proof) {
         struct bendable frame = {memcpy(&proof, payload, sizeof proof), sizeof proof, sizeof proof,
-                                 FRAME_PROOF};
+                                 FRAME_PROOF, TOPIC_OF_FRAME(FRAME_PROOF)};
         bends_apply(BEND_FRAME, &frame);
         head.kind = frame.kind;
         payload = &proof;

@@ -94,9 +94,9 @@ struct reach script_play(const struct script_step *steps, size_t count) {
     }
     for (uint32_t node = NODES; node--;)
         node_stop(node);
-    struct reach reach = {memory_counts.rosters, memory_counts.tasks, nodes_take_rounds()};
+    struct reach reach = {memory_counts.rosters, memory_counts.tasks, nodes_take_rounds(),
+                          bends_reset()};
 
-    bends_reset();
     clients_reset();
     fibers_reset();
     links_reset();

@@ -7,7 +7,7 @@
 
 /* How far it got, on all nodes together. */
 struct reach {
-    uint64_t groups, tasks, rounds;
+    size_t groups, tasks, rounds, bends;
 };
 
 struct reach script_play(const struct script_step *steps, size_t count);

@@ -34,7 +34,7 @@ enum action {
     TRICKLE, /* [a: bytes at a time] */
 
     /* These change what is yet to come [who: how many to let pass, a: how many more to change after
-     * the first, c: how, at, value]. */
+     * the first, b: of which topic, if not 0, c: how, at, value]. */
     BEND_REQUEST,
     BEND_CALL,
     BEND_LOAD,   /* the word of shared memory that the daemon is about to read */

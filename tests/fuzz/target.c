@@ -1,7 +1,6 @@
 /* libFuzzer's entry points for scripts. Mutations keep to whole steps. */
 #include "tests/fuzz/target.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 #include "tests/fuzz/dice.h"
@@ -28,10 +27,11 @@ int LLVMFuzzerInitialize(UNUSED int *argc, UNUSED char ***argv) {
         if (getenv("FUZZ_LOG"))
             fprintf(stderr, "== %s\n", scenario->name);
         struct reach reach = script_play(scenario->steps, scenario->count);
-        CHECK(reach.groups >= scenario->least.groups && reach.tasks >= scenario->least.tasks &&
-                  reach.rounds >= scenario->least.rounds,
-              "\"%s\" has only %" PRIu64 " groups, %" PRIu64 " tasks and %" PRIu64 " rounds",
-              scenario->name, reach.groups, reach.tasks, reach.rounds);
+        struct reach least = scenario->least;
+        CHECK(reach.groups >= least.groups && reach.tasks >= least.tasks &&
+                  reach.rounds >= least.rounds && reach.bends >= least.bends,
+              "\"%s\" has only %zu groups, %zu tasks, %zu rounds and %zu bends", scenario->name,
+              reach.groups, reach.tasks, reach.rounds, reach.bends);
     }
     return 0;
 }
@@ -83,6 +83,10 @@ static struct script_step invent(struct dice *dice, uint8_t action) {
     if (action >= BEND_REQUEST) {
         step.who = (uint8_t)dice_bits(dice, action <= BEND_CALL ? 3 : 7);
         step.a = (uint8_t)dice_bits(dice, 4);
+    }
+    if (action == BEND_REQUEST || action == BEND_FRAME) {
+        step.b = dice_below(dice, 2) ? (uint8_t)dice_below(dice, TOPICS) : 0;
+        step.who = step.b ? (uint8_t)dice_bits(dice, 3) : step.who;
     }
     return step;
 }

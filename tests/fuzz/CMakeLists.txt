@@ -1,7 +1,8 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
+# The product's warnings are GCC's to give.
 foreach(part base kernels shm collective cluster_basics rounds daemon)
-  target_compile_options(${part} PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table
+  target_compile_options(${part} PRIVATE -w -fsanitize-coverage=inline-8bit-counters,pc-table
                          "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/seams.h")
 endforeach()
 
@@ -18,7 +19,7 @@ endforeach()
 # The reducers would take most of the build's time. One stands for all, and memory.c checks what it
 # is given.
 set_property(TARGET reducers PROPERTY SOURCES ${PROJECT_SOURCE_DIR}/kernels/cpu/scalar.c)
-target_compile_options(reducers PRIVATE -fno-sanitize=all -O0 -g0)
+target_compile_options(reducers PRIVATE -w -fno-sanitize=all -O0 -g0)
 foreach(name avx2 avx512 neon portable)
   target_compile_definitions(kernels PRIVATE reducers_${name}=reducers_scalar)
 endforeach()

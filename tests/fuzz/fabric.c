@@ -137,6 +137,7 @@ void fabric_receive(struct fabric *fabric, uint32_t node, uint64_t tag, void *da
 
 /* Returns whether the receive has ended. */
 static bool match(struct fabric *fabric, const struct transfer *receive) {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a message leaves the list when it is freed
     LIST_FOR_EACH_OF (struct transfer, message, &fabric->messages) {
         if (message->node != receive->node || message->tag != receive->tag)
             continue;

@@ -104,13 +104,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     settings_check(&options.cluster, "");
     options_deinit(&options);
 
-    CLEANUP_FREE char *text = strndup(size ? (const char *)data : "", size);
+    char *text = strndup(size ? (const char *)data : "", size);
     key_parse("the key", text, &(struct key){0});
+    free(text);
     return 0;
 }
 
 static size_t insert(uint8_t *data, size_t size, size_t capacity, size_t at, const char *word) {
-    size_t length = MIN(strlen(word), capacity - size);
+    size_t length = strnlen(word, capacity - size);
     memmove(data + at + length, data + at, size - at);
     memcpy(data + at, word, length);
     return size + length;

@@ -218,6 +218,18 @@ def a_device_mesh_can_be_made_of_a_world_with_a_device():
     assert [group.size() for group in mesh.get_all_groups()] == [SIZE, 1]
 
 
+def a_barrier_waits_for_the_gpu_that_is_named():
+    with mock.patch.dict(dist.Backend.backend_capability, gradbus=["cpu", "cuda"]):
+        bound = dist.new_group(device_id=torch.device("cuda", 1))
+    with (
+        mock.patch("torch.cuda.is_initialized", return_value=True),
+        mock.patch("torch.cuda.current_stream") as stream_of,
+    ):
+        dist.barrier(bound)
+        dist.barrier(bound, device_ids=[2])
+    assert [call.args for call in stream_of.call_args_list] == [(torch.device("cuda", 1),), (2,)]
+
+
 @contextlib.contextmanager
 def _in_the_order_of_a_gpu():
     """Where there is none, host tensors are queued as CUDA's are, with no streams."""

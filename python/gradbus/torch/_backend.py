@@ -76,6 +76,7 @@ class Backend(c10d.Backend):
         super().__init__(rank, size)
         self._group, self._is_crowded = meet(store, name, rank, size, timeout.total_seconds())
         self.options = c10d.Backend.Options("gradbus", timeout)
+        self.gpu: torch.device | None = None  # the latest; it need not be the current one
         self._lane = Lane()
         self._post = Post(self._group, timeout.total_seconds())
         self._timeout_ms = self._collectives = 0
@@ -98,6 +99,7 @@ class Backend(c10d.Backend):
         self._collectives += 1
         timeout_ms = max(opts.timeout // _MILLISECOND, 0) or self._timeout_ms
         gpu = next((tensor.device for tensor in (*results, *inputs) if tensor.is_cuda), None)
+        self.gpu = gpu or self.gpu
 
         def job() -> None:
             try:
@@ -253,7 +255,8 @@ class Backend(c10d.Backend):
     def barrier(self, opts: Any) -> Work:
         # As with NCCL, what this process's GPU was doing comes before it.
         if torch.cuda.is_initialized() and not opts.asyncOp:
-            torch.cuda.current_stream().synchronize()
+            gpu = opts.device_ids[0] if opts.device_ids else self.gpu
+            torch.cuda.current_stream(gpu).synchronize()
         return self._submit(opts, [], (), Collectives.barrier)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:

@@ -90,6 +90,7 @@ def create(
 ) -> Backend | ProcessGroup:
     rank, size = options.group_rank, options.group_size
     backend = Backend(options.store, options.group_id, rank, size, options.timeout)
+    backend.gpu = options.process_group.bound_device_id
     if _shares_its_group(caller or sys._getframe(1)):
         return backend
     # Not bound to its device_id, which PyTorch takes as a promise that split_group works.

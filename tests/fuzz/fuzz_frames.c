@@ -12,6 +12,8 @@
     {BEND_FRAME, 0, 7, topic, how, 0, offsetof(struct type, field), value}
 // clang-format on
 
+enum { BULLETIN = TOPIC_OF_ROUNDS(MESSAGE_BULLETIN) };
+
 static const struct scenario scenarios[] = {
     {"handshakes",
      {0},
@@ -56,13 +58,23 @@ static const struct scenario scenarios[] = {
      STEPS(THREE_NODES, {REQUEST, 0x6, WIRE_ENROL, 0, 2, .value = 100}, {TRAIN, 0x6, 4},
            {START, 0, 0, true}, {WAIT, .value = 500}, {TRAIN, 0x6, 5}, {STOP, 0, 2},
            {WAIT, .value = 3000}, {TRAIN, 0x2, 4})},
+    {"a state that a fabric loses",
+     {.rounds = 2, .bends = 1},
+     STEPS(TWO_NODES, {REQUEST, 0x1, WIRE_ENROL, 0, 1, .value = 100}, {TRAIN, 0x1, 4},
+           {BEND_DATA, 0, 7, 0, DROP},
+           {REQUEST, 0x2, WIRE_ENROL, 0, 1, .at = 1 << 10, .value = 100}, {TRAIN, 0x3, 3},
+           {WAIT, .value = 3000}, {TRAIN, 0x3, 3}, {WAIT, .value = 4000}, {TRAIN, 0x3, 3},
+           {WAIT, .value = 4000}, {WAIT, .value = 4000}, {TRAIN, 0x3, 3})},
 
     /* Each of these has shown a fault. */
     {"a bulletin whose flags are neither 0 nor 1",
      {.bends = 8},
-     STEPS(TWO_NODES,
-           FORGE(TOPIC_OF_ROUNDS(MESSAGE_BULLETIN), bulletin, is_alone, SET_32, UINT32_MAX),
-           ENROL(0x3), {TRAIN, 0x3, 4})},
+     STEPS(TWO_NODES, FORGE(BULLETIN, bulletin, is_alone, SET_32, UINT32_MAX), ENROL(0x3),
+           {TRAIN, 0x3, 4})},
+    {"an attempt at a round that has not closed",
+     {.bends = 3},
+     STEPS(TWO_NODES, ENROL(0x3), FORGE(BULLETIN, bulletin, closed_through, SET_64, 0),
+           {TRAIN, 0x3, 4})},
 };
 
 const struct target target = {

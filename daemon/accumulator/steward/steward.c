@@ -127,7 +127,9 @@ static void take_bulletin(struct steward *steward, struct bulletin *bulletin) {
     follow_rounds(steward, bulletin);
     if (bulletin->stale_gifts != steward->bulletin.stale_gifts)
         handover_note_stale_gift(steward);
-    if (bulletin->stamp && bulletin->stamp != steward->attempt.stamp)
+    /* Publishing a round that is still open would put the head beyond the closed rounds. */
+    if (bulletin->stamp && bulletin->stamp != steward->attempt.stamp &&
+        steward->closed_through > steward->head.round)
         summing_begin(steward, bulletin);
     steward->bulletin = *bulletin;
     steward->has_been_away = false;

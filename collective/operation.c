@@ -117,6 +117,8 @@ bool operation_claim(const struct operation *operation, uint32_t lane, uint64_t 
     if (!roster_has_failed(operation->map->roster) && ring_entry_holds(entry, operation->sequence))
         return true;
     drop_claim(operation, lane, round);
+    /* The ranks of that later operation may have seen the claim, and gone to sleep on it. */
+    bell_call_ranks(operation->map);
     return false;
 }
 

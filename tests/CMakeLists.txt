@@ -43,6 +43,7 @@ gradbus_test(unit base base)
 gradbus_test(unit wire shm)
 set_tests_properties(wire PROPERTIES RUN_SERIAL ON)
 gradbus_test(unit decisions daemon)
+gradbus_test(unit claims collective)
 gradbus_test(system fabric fabric)
 gradbus_test(unit holds daemon)
 

@@ -114,14 +114,21 @@ enum tardiness crossing_assess(const struct channel *channel, uint32_t seat, uin
     struct descriptor call;
     ring_entry_copy(entry, &call);
     const struct ring_entry *first = ring_entry(&channel->map, 0, sequence);
-    uint64_t lane = atomic_load_explicit(&first->lane, memory_order_relaxed);
-    uint64_t round = ring_entry_holds(first, sequence) ? lane_rounds_done(lane, sequence) : 0;
-    if (sequence_before(sequence, crossing_finished_until(channel->crossing)))
-        return TARDY_NOT;
-    if (call.flags & DESCRIPTOR_STREAM)
-        return is_stream_ready(channel, seat, entry, call.flags, round) ? TARDY_NOT : TARDY_SLOW;
+    /* The stamp acquires the lane word, which until then is an earlier operation's. */
+    uint64_t round =
+        ring_entry_holds(first, sequence)
+            ? lane_rounds_done(atomic_load_explicit(&first->lane, memory_order_relaxed), sequence)
+            : 0;
     uint64_t staged = atomic_load_explicit(&entry->staged_rounds, memory_order_relaxed);
-    return (call.flags & DESCRIPTOR_STAGED) && staged <= round ? TARDY_SLOW : TARDY_NOT;
+    bool is_slow = call.flags & DESCRIPTOR_STREAM
+                       ? !is_stream_ready(channel, seat, entry, call.flags, round)
+                       : (call.flags & DESCRIPTOR_STAGED) && staged <= round;
+    /* Entries are reused once the operation has finished. The fence keeps the reads of them before
+     * the look at that. */
+    atomic_thread_fence(memory_order_acquire);
+    return is_slow && !sequence_before(sequence, crossing_finished_until(channel->crossing))
+               ? TARDY_SLOW
+               : TARDY_NOT;
 }
 
 static int corrupt(const struct crossing *crossing) {

@@ -269,10 +269,12 @@ static int travel(struct voyage *voyage) {
     case LEG_PLANNING:
         return plan_rails(voyage);
     case LEG_IN_PORT:
-        /* The look at the failure comes after the packing: a rank that has seen one may have reused
-         * its input, and that must not reach other nodes. */
-        if (voyage->landed == voyage->packed || !insist(cargo_has_passed(cargo)) ||
-            roster_has_failed(&voyage->station->roster))
+        if (voyage->landed == voyage->packed || !insist(cargo_has_passed(cargo)))
+            return 0;
+        /* A rank that has seen a failure may have reused its input, and that must not reach other
+         * nodes. The fence keeps the driver's look at the packing before the one at the failure. */
+        atomic_thread_fence(memory_order_acquire);
+        if (roster_has_failed(&voyage->station->roster))
             return 0;
         return ask(voyage, LEG_ASKED_IF_READY, 0, 0, 0);
     case LEG_ASKED_IF_READY:

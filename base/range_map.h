@@ -1,4 +1,5 @@
-/* Disjoint ranges of 64-bit numbers, in order. Each range lives inside the object it describes. */
+/* Disjoint ranges of 64-bit numbers, in order. Each range lives inside the object it describes,
+ * and must not change while it is in the map. The calls take logarithmic time. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,8 +11,8 @@ struct range {
 };
 
 struct range_map {
-    struct range **ranges;
-    size_t count, capacity;
+    struct range_node *root;
+    size_t count;
 };
 
 /* Whether `length` numbers from `start` all lie in the range. */
@@ -25,6 +26,8 @@ int range_map_insert(struct range_map *map, struct range *range);
 void range_map_remove(struct range_map *map, const struct range *range);
 /* The range that holds `point`, or NULL. */
 struct range *range_map_find(const struct range_map *map, uint64_t point);
-/* Finds an aligned stretch below `limit` that no range touches. */
+/* The lowest range that starts at or after `point`, or NULL. */
+struct range *range_map_first_from(const struct range_map *map, uint64_t point);
+/* Finds an aligned stretch that no range touches, below a `limit` that no range exceeds. */
 bool range_map_find_gap(const struct range_map *map, uint64_t length, uint64_t alignment,
                         uint64_t limit, uint64_t *start);

@@ -67,7 +67,6 @@ void holding_review_quarantine(struct job *job) {
     }
     loop_timer_stop(&job->quarantine_review);
     job_ref(job);
-    /* Newest first, which removes each range from the end of its map. */
     while (!list_is_empty(&job->quarantine))
         release(CONTAINER_OF(job->quarantine.previous, struct holding, link));
     job_unref(job);

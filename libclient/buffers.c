@@ -33,22 +33,25 @@ void buffers_init(struct buffers *buffers, struct connection *connection) {
     list_init(&buffers->gpu_mappings);
 }
 
-void buffers_free_on_gpus(struct buffers *buffers) {
-    for (size_t index = buffers->by_address.count; index--;) {
-        struct buffer *buffer =
-            CONTAINER_OF(buffers->by_address.ranges[index], struct buffer, range);
-        if (buffer->mapping) {
-            range_map_remove(&buffers->by_address, &buffer->range);
+static void free_each(struct buffers *buffers, bool only_on_gpus) {
+    uint64_t next = 0;
+    for (struct range *range; (range = range_map_first_from(&buffers->by_address, next));) {
+        struct buffer *buffer = CONTAINER_OF(range, struct buffer, range);
+        next = range->start + 1;
+        if (buffer->mapping || !only_on_gpus) {
+            range_map_remove(&buffers->by_address, range);
             buffer_release(buffer);
         }
     }
 }
 
+void buffers_free_on_gpus(struct buffers *buffers) {
+    free_each(buffers, true);
+}
+
 void buffers_free_all(struct buffers *buffers) {
     count_withdrawal();
-    for (size_t index = 0; index < buffers->by_address.count; index++)
-        buffer_release(CONTAINER_OF(buffers->by_address.ranges[index], struct buffer, range));
-    range_map_deinit(&buffers->by_address);
+    free_each(buffers, false);
 }
 
 void buffers_deinit(struct buffers *buffers) {

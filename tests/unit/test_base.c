@@ -95,6 +95,10 @@ TEST(a_range_map_agrees_with_a_table_of_owners) {
         }
         uint64_t point = random_below(&seed, SPACE);
         assert_ptr_equal(range_map_find(&map, point), owners[point]);
+        uint64_t next = point;
+        while (next < SPACE && !(owners[next] && owners[next]->start == next))
+            next++;
+        assert_ptr_equal(range_map_first_from(&map, point), next < SPACE ? owners[next] : NULL);
     }
     range_map_deinit(&map);
 }

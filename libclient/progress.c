@@ -21,7 +21,7 @@
 
 #define LONG_ACROSS_BYTES (256 * KIB)
 
-enum { GRACE_POLL_US = 200 };
+enum { GRACE_POLL_US = 200, RANKS_PER_VIGIL_INTERVAL = 128 };
 
 static struct goal goal_of(const struct collective *collective) {
     return (struct goal){collective->sequence + 1, collective->timeout_ns};
@@ -132,6 +132,12 @@ static void mark_blocked(const struct channel *channel) {
     atomic_store_explicit(&ring->blocked, number, memory_order_release);
 }
 
+/* A look reads every ring. In a large group, the looks of those who wait would leave no CPU for the
+ * ranks that they wait for. */
+static uint64_t vigil_interval_ns(const struct channel *channel) {
+    return VIGIL_INTERVAL_NS * divide_up(channel->operation.ranks, RANKS_PER_VIGIL_INTERVAL);
+}
+
 /* Returns whether there was something to do after all. */
 NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal) {
     uint32_t armed = bell_arm(&channel->map);
@@ -149,7 +155,7 @@ NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal
     unlock(channel);
     if (is_long)
         group_heed_interruption(channel->group);
-    bell_sleep(&channel->map, armed, naps ? NAP_NS : VIGIL_INTERVAL_NS);
+    bell_sleep(&channel->map, armed, naps ? NAP_NS : vigil_interval_ns(channel));
     lock(channel);
     return false;
 }

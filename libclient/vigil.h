@@ -4,7 +4,7 @@
 
 #include "libclient/channel.h"
 
-/* A sleeper wakes this often to look at the daemon and at its timeout. */
+/* A sleeper wakes this often to look at the daemon and at its timeout; in a large group, less. */
 #define VIGIL_INTERVAL_NS (50 * NS_PER_MS)
 
 /* What a caller waits for: the end of the collectives before a sequence number. */

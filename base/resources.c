@@ -10,12 +10,22 @@
 #include "base/cleanup.h"
 #include "base/macros.h"
 
+static _Thread_local int shortage;
+
+/* Most of the files that are tried do not exist, and that alone means no limit. */
+static FILE *open_file(const char *path) {
+    FILE *file = fopen(path, "re");
+    if (!file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+        shortage = errno;
+    return file;
+}
+
 /* Reads the number in `column` of the first line that starts with `key`. "max" is no number. */
 static bool read_number(const char *directory, const char *name, const char *key, int column,
                         uint64_t *value) {
     char line[PATH_MAX + 64];
     snprintf(line, sizeof line, "%s/%s", directory, name);
-    CLEANUP_FCLOSE FILE *file = fopen(line, "re");
+    CLEANUP_FCLOSE FILE *file = open_file(line);
     while (file && fgets(line, sizeof line, file)) {
         if (strncmp(line, key, strlen(key)) != 0)
             continue;
@@ -45,7 +55,7 @@ typedef void cgroup_visitor(const char *directory, void *context);
 /* Visits this process's cgroup and its ancestors. In a container the path may not exist, and the
  * mount's root is then the container's own cgroup. */
 static void visit_cgroups(const char *controller, cgroup_visitor *visit, void *context) {
-    CLEANUP_FCLOSE FILE *file = fopen("/proc/self/cgroup", "re");
+    CLEANUP_FCLOSE FILE *file = open_file("/proc/self/cgroup");
     char line[PATH_MAX - 64];
     while (file && fgets(line, sizeof line, file)) {
         char *path = line;
@@ -68,8 +78,10 @@ static void visit_cgroups(const char *controller, cgroup_visitor *visit, void *c
 struct memory_room resources_machine_memory(void) {
     struct memory_room room = {(uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)getpagesize(), 0};
     uint64_t kib;
+    shortage = 0;
     bool known = read_number("/proc", "meminfo", "MemAvailable:", 0, &kib);
     room.available_bytes = known ? kib * KIB : room.limit_bytes;
+    room.shortage = shortage;
     return room;
 }
 
@@ -103,7 +115,9 @@ static void lower_memory(const char *directory, void *context) {
 
 struct memory_room resources_cgroup_memory(void) {
     struct memory_room room = {UINT64_MAX, UINT64_MAX};
+    shortage = 0;
     visit_cgroups("memory", lower_memory, &room);
+    room.shortage = shortage;
     return room;
 }
 

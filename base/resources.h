@@ -7,10 +7,11 @@
 struct memory_room {
     uint64_t limit_bytes;
     uint64_t available_bytes; /* counts page cache, which the kernel can drop */
+    int shortage; /* if not 0, the errno for which a file could not be read, and a limit missed */
 };
 
 struct memory_room resources_machine_memory(void);
-/* Both fields are UINT64_MAX where no cgroup sets a limit. */
+/* Both sizes are UINT64_MAX where no cgroup sets a limit. */
 struct memory_room resources_cgroup_memory(void);
 /* The lower of the two limits. */
 uint64_t resources_memory_limit(void);

@@ -43,8 +43,18 @@ void client_refuse(int fd, int status) {
     welcome(fd, status, WIRE_VERSION);
 }
 
+void client_hang_up(const struct client *client, int number) {
+    if (number == EPIPE || number == ECONNRESET)
+        return;
+    log_line(LOG_WARNING, "hung up on pid %d of user %u, since a message to it failed: %s", client->pid, client->uid,
+             strerror(number));
+    shutdown(client->socket.fd, SHUT_RDWR);
+}
+
 void client_welcome(const struct client *client, int status) {
-    welcome(client->socket.fd, status, client->version);
+    int result = welcome(client->socket.fd, status, client->version);
+    if (result < 0)
+        client_hang_up(client, -result);
 }
 
 const struct process *client_look(struct client *client) {

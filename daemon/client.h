@@ -36,6 +36,8 @@ struct client {
 void client_accept(struct server *server, int fd);
 /* Tells a new connection this thread's last error. */
 void client_refuse(int fd, int status);
+/* After a message to it has failed with that errno: it would wait for ever. The loop drops it. */
+void client_hang_up(const struct client *client, int number);
 /* Answers its greeting. A failing status takes this thread's last error. */
 void client_welcome(const struct client *client, int status);
 /* Its process, as it was a moment ago at the earliest. */

@@ -88,9 +88,21 @@ static void start(struct group *group) {
             part_with(group, seat,
                       group->roster.pair.is_one
                           ? "has died, left or aborted the group"
-                          : "died or gave up while the group was being formed");
+                          : FATE_NEVER_CAME);
     if (group->span)
         span_notice_departure(group->span);
+}
+
+static int open_roster(struct group *group) {
+    struct job *job = group->job;
+    size_t bytes = roster_bytes(group->roster.size) + (group->span ? group->size * sizeof(int32_t) : 0);
+    int status = paid_segment_init(&group->memory, NULL, "gradbus-roster", bytes, job->backing);
+    if (status < 0)
+        return status;
+    group->roster.page = (void *)group->memory.segment.base;
+    group->roster.page->crowding = group->crowding;
+    status = charge_add(&group->memory.charge, &job->payer, RESOURCE_GROUPS, 1);
+    return status < 0 ? status : charge_block(&group->memory.charge, &job->payer, RESOURCE_MEMORY, bytes);
 }
 
 int group_new(struct job *job, const struct lineup *lineup, struct group **created) {
@@ -101,13 +113,6 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
     struct group *group = calloc(1, sizeof *group + seats * sizeof *group->members);
     if (!group)
         return ERROR_NO_MEMORY();
-    int status = paid_segment_init(
-        &group->memory, NULL, "gradbus-roster",
-        roster_bytes(seats) + (spans_nodes ? lineup->size * sizeof(int32_t) : 0), job->backing);
-    if (status < 0) {
-        free(group);
-        return status;
-    }
     group->job = job;
     job_ref(job);
     list_append(&job->groups, &group->link);
@@ -115,25 +120,21 @@ int group_new(struct job *job, const struct lineup *lineup, struct group **creat
     group->destruction.run = destroy;
     list_init(&group->pairs);
     list_init(&group->pair_link);
-    group->roster = (struct roster){
-        .page = (void *)group->memory.segment.base, .size = seats, .pair = lineup->pair};
+    group->roster = (struct roster){.size = seats, .pair = lineup->pair};
     text_copy(group->roster.name, lineup->name, sizeof group->roster.name);
     group->size = lineup->size;
     group->options = lineup->options;
     group->gpu_staging_bytes = lineup->gpu_staging_bytes;
     group->was_joined = lineup->ranks[0].parent_rank < 0;
-    group->crowding = group->roster.page->crowding = (struct crowding){
+    group->crowding = (struct crowding){
         .ranks = MAX(seats, job->client_count),
         .cpus = (uint32_t)CPU_COUNT(&job->cpus),
         .cpu_quota = job->cpu_quota,
     };
-    status = spans_nodes ? span_new(group, lineup) : 0;
-    /* After the span, which tells the other nodes of a refusal. */
+    /* The span first, since it tells the other nodes of a refusal. */
+    int status = spans_nodes ? span_new(group, lineup) : 0;
     if (status == 0)
-        status = charge_add(&group->memory.charge, &job->payer, RESOURCE_GROUPS, 1);
-    if (status == 0)
-        status = charge_block(&group->memory.charge, &job->payer, RESOURCE_MEMORY,
-                              group->memory.segment.bytes);
+        status = open_roster(group);
     /* Now, so that a lack of memory fails the join on every rank. */
     if (status == 0)
         status = channel_open(group, 0);

@@ -57,6 +57,7 @@ void group_unref(struct group *group);
 /* Tells a client of its membership. The roster's segment goes with it. */
 struct wire_reply member_reply(const struct member *member);
 struct member *member_find(const struct client *client, uint32_t id);
+#define FATE_NEVER_CAME "died or gave up while the group was being formed"
 /* `fate` completes "rank 2 (pid 8113) ...". */
 void member_depart(struct member *member, const char *fate);
 

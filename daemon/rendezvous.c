@@ -43,7 +43,7 @@ int applicant_new(struct client *client, const struct wire_request *request,
     if (!applicant)
         return ERROR_NO_MEMORY();
     *applicant = (struct applicant){
-        .client = client, .ticket = fd_take(&own_end), .timeout_ns = request->meet.timeout_ns};
+        .client = client, .ticket = fd_take(&own_end), .timeout_ns = request->meet.timeout_ns, .member_id = ++client->last_member_id};
     loop_timer_init(&applicant->deadline, on_deadline);
     struct job *job = client->job;
     int status = charge_add(&applicant->charge, &job->payer, RESOURCE_DESCRIPTORS, 1);
@@ -82,22 +82,37 @@ bool rendezvous_is_attended(const struct rendezvous *rendezvous) {
     return false;
 }
 
-/* Sends the one reply that a ticket carries, and frees the applicant. */
-static void answer(struct rendezvous *rendezvous, uint32_t rank, struct wire_reply reply,
-                   const struct wire_fds *fds) {
-    struct applicant *applicant = rendezvous->applicants[rank];
-    if (!applicant)
-        return;
-    client_reply_on(applicant->ticket, &reply, fds);
+/* Once its ticket has carried its one reply. */
+static void dismiss(struct applicant *applicant) {
     loop_timer_stop(&applicant->deadline);
     list_remove(&applicant->link);
     applicant->client->group_count--;
-    rendezvous->applicants[rank] = NULL;
+    applicant->rendezvous->applicants[applicant->rank] = NULL;
     applicant_free(applicant);
 }
 
 void rendezvous_answer(struct rendezvous *rendezvous, uint32_t rank, int status) {
-    answer(rendezvous, rank, (struct wire_reply){.status = status, .text = ""}, NULL);
+    struct applicant *applicant = rendezvous->applicants[rank];
+    if (!applicant)
+        return;
+    ERROR_KEEP();
+    client_reply_on(applicant->ticket, &(struct wire_reply){.status = status, .text = ""}, NULL);
+    dismiss(applicant);
+}
+
+/* A rank that does not get its group could never leave it, and the others would wait for it. */
+static void admit(struct applicant *applicant, struct member *member) {
+    member->id = applicant->member_id;
+    struct wire_reply reply = member_reply(member);
+    int result = wire_send(applicant->ticket, &reply, sizeof reply,
+                           &(struct wire_fds){.fds = {member->group->memory.segment.fd}, .count = 1});
+    if (result == 0) {
+        dismiss(applicant);
+        return;
+    }
+    rendezvous_answer(applicant->rendezvous, applicant->rank,
+                      ERROR_SYSTEM(-result, "the daemon cannot send the group"));
+    member_depart(member, FATE_NEVER_CAME);
 }
 
 void rendezvous_refuse_all(struct rendezvous *rendezvous, int status) {
@@ -122,10 +137,8 @@ void rendezvous_form(struct rendezvous *rendezvous, struct lineup *lineup, const
             rendezvous_answer(rendezvous, ranks[rank], status);
         return;
     }
-    for (uint32_t seat = 0; seat < group->roster.size; seat++) {
-        const struct member *member = &group->members[seat];
-        answer(rendezvous, ranks[member->rank], member_reply(member),
-               &(struct wire_fds){.fds = {group->memory.segment.fd}, .count = 1});
-    }
+    for (struct member *member = group->members; member < group->members + group->roster.size; member++)
+        if (member->client)
+            admit(rendezvous->applicants[ranks[member->rank]], member);
     group_unref(group);
 }

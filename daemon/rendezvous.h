@@ -13,6 +13,7 @@ struct applicant {
     struct client *client;
     struct list link; /* in the client's applicants */
     uint32_t rank;
+    uint32_t member_id; /* that it is to have */
     int ticket;
     struct charge charge;
     uint64_t timeout_ns;

@@ -68,12 +68,23 @@ static int meet(struct client *client, struct member *parent, struct wire_reques
     struct applicant *applicant;
     struct wire_reply reply = {.status = applicant_new(client, request, &applicant, &ticket)};
     if (reply.status == 0) {
+        reply.group.member = applicant->member_id;
         reply.status =
             parent ? successor_apply(applicant, parent, request) : join_apply(applicant, request);
         if (reply.status < 0)
             applicant_free(applicant);
     }
     return client_reply(client, &reply, &(struct wire_fds){.fds = {ticket}, .count = 1});
+}
+
+/* With a member's id, the client has lost that meeting's ticket, and the group may exist by now. */
+static void withdraw(struct client *client, const struct wire_request *request) {
+    const char *fate = request->member ? "has run out of file descriptors" : "was interrupted";
+    struct member *member = member_find(client, request->member);
+    if (member)
+        member_depart(member, fate);
+    else
+        joins_withdraw_client(client, request->text, fate);
 }
 
 static int handle_for_member(struct client *client, struct wire_request *request) {
@@ -139,7 +150,7 @@ int requests_handle(struct client *client, struct wire_request *request, size_t 
         return meet(client, NULL, request);
     case WIRE_WITHDRAW:
         request->text[sizeof request->text - 1] = '\0';
-        joins_withdraw_client(client, request->text, "was interrupted");
+        withdraw(client, request);
         return 0;
     case WIRE_PAIR:
     case WIRE_ABORTED:

@@ -4,6 +4,8 @@
 #include "base/text.h"
 
 static int check(uint64_t bytes, struct memory_room room, const char *whose) {
+    if (room.shortage)
+        return ERROR_SYSTEM(room.shortage, "cannot tell how much of %s is free", whose);
     /* Page tables, and the processes themselves, need some too. */
     uint64_t margin = MIN(room.limit_bytes / 16, 256 * MIB);
     if (bytes + margin <= room.available_bytes)

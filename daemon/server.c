@@ -90,6 +90,9 @@ static void refuse_for_lack_of_descriptors(struct server *server) {
 
 static void on_connection(struct loop_watch *watch) {
     struct server *server = CONTAINER_OF(watch, struct server, connections);
+    /* Another thread may have taken its number during a refusal. */
+    if (server->spare_fd < 0)
+        server->spare_fd = eventfd(0, EFD_CLOEXEC);
     for (int count = 0; count < ACCEPT_BATCH; count++) {
         int fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC);
         if (fd < 0) {

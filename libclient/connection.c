@@ -11,6 +11,8 @@
 /* A short timeout is meant for absent ranks. A daemon on a busy machine gets at least this. */
 #define LEAST_PATIENCE_NS (3 * NS_PER_S)
 
+enum { RESEND_US = 1000 };
+
 void connection_init(struct connection *connection, uint64_t timeout_ns) {
     *connection = (struct connection){
         .socket = -1,
@@ -57,11 +59,24 @@ NOINLINE bool connection_await(int fd, short events, uint64_t deadline_ns) {
     return ready > 0;
 }
 
+/* Waits for room in the socket, or for the kernel to have memory. Returns a negative errno. */
+static int send_patiently(const struct connection *connection, const void *message, size_t bytes) {
+    uint64_t deadline_ns = clock_now_ns() + connection->timeout_ns;
+    for (;;) {
+        int result = wire_send(connection->socket, message, bytes, NULL);
+        bool lacks_memory = result == -ENOBUFS || result == -ENOMEM;
+        if (lacks_memory && clock_now_ns() < deadline_ns)
+            usleep(RESEND_US);
+        else if (result != -EAGAIN || !connection_await(connection->socket, POLLOUT, deadline_ns))
+            return result;
+    }
+}
+
 static int greet(struct connection *connection, const char *job) {
     struct wire_hello hello = {WIRE_MAGIC, WIRE_VERSION_OLDEST, WIRE_VERSION, ""};
     snprintf(hello.job, sizeof hello.job, "%s", job);
     /* A daemon that refuses outright has closed already, but left its reason to be read. */
-    wire_send(connection->socket, &hello, sizeof hello, NULL);
+    send_patiently(connection, &hello, sizeof hello);
     if (!connection_await(connection->socket, POLLIN, clock_now_ns() + connection->timeout_ns))
         return ERROR(GRADBUS_ETIMEOUT, "the daemon at %s did not answer in %g s; is it stopped?",
                      connection->address, ns_to_seconds(connection->timeout_ns));
@@ -97,17 +112,8 @@ int connection_greet(struct connection *connection, int socket, const char *job)
 
 int connection_tell(struct connection *connection, const struct wire_request *request) {
     int status = report_loss(connection);
-    uint64_t deadline_ns = clock_now_ns() + connection->timeout_ns;
-    while (status == 0) {
-        int result = wire_send(connection->socket, request, sizeof *request, NULL);
-        if (result == 0)
-            break;
-        if (result != -EAGAIN)
-            return lose(connection, LOSS_HUNG_UP);
-        if (!connection_await(connection->socket, POLLOUT, deadline_ns))
-            return lose(connection, LOSS_SILENT);
-    }
-    return status;
+    int result = status < 0 ? 0 : send_patiently(connection, request, sizeof *request);
+    return result < 0 ? lose(connection, result == -EAGAIN ? LOSS_SILENT : LOSS_HUNG_UP) : status;
 }
 
 int connection_require(const struct connection *connection, uint32_t version, const char *feature) {

@@ -29,9 +29,11 @@ static int connect_named(struct connection *connection, const char *named, const
 static int greet_own(struct connection *connection, int socket, const char *job) {
     struct ucred peer;
     socklen_t bytes = sizeof peer;
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 && peer.uid == geteuid())
-        return connection_greet(connection, socket, job);
-    close(socket);
+    CLEANUP_CLOSE int fd = socket;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) < 0)
+        return ERROR_SYSTEM(errno, "cannot tell who holds %s", connection->address);
+    if (peer.uid == geteuid())
+        return connection_greet(connection, fd_take(&fd), job);
     return ERROR(GRADBUS_EDENIED, "another user holds %s; choose another GRADBUS_JOB",
                  connection->address);
 }

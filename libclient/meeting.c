@@ -7,10 +7,13 @@
 #include "libclient/options.h"
 #include "libclient/request.h"
 
+/* Naps grow with the group, or those who wait would leave no CPU for those who have yet to come. */
+enum { RANKS_PER_NAP = 64 };
+
 struct meeting {
     gradbus_request request;
     int ticket;
-    uint64_t due_ns;
+    uint64_t due_ns, nap_ns;
     uint64_t group_timeout_ns;
     gradbus_group **group;
     gradbus_group *parent; /* NULL for a join */
@@ -39,7 +42,7 @@ static int redeem(const struct meeting *meeting, bool waits, struct wire_reply *
                   struct wire_fds *fds) {
     for (bool has_withdrawn = false;;) {
         int status = connection_redeem(&meeting->request.client->connection, meeting->ticket,
-                                       waits ? clock_now_ns() + INTERRUPTION_INTERVAL_NS : 0,
+                                       waits ? clock_now_ns() + meeting->nap_ns : 0,
                                        meeting->due_ns, reply, fds);
         if (status != CONNECTION_NOT_YET || !waits)
             return status < 0 && has_withdrawn ? ERROR(GRADBUS_EABORTED, "it was interrupted")
@@ -73,6 +76,15 @@ static int advance(gradbus_request *request, bool waits, bool *done) {
     return status;
 }
 
+/* The daemon has seated the rank all the same. An older one gives no id, and cannot be told. */
+static void report_lost_ticket(const struct meeting *plan, uint32_t member) {
+    ERROR_KEEP();
+    struct wire_request request = {.type = WIRE_WITHDRAW, .member = member, .text = ""};
+    text_copy(request.text, plan->name, sizeof plan->name);
+    if (member)
+        connection_tell(&plan->request.client->connection, &request);
+}
+
 /* With no `started`, waits for the group. */
 static int start(const struct meeting *plan, struct wire_request *request,
                  gradbus_request **started) {
@@ -81,12 +93,14 @@ static int start(const struct meeting *plan, struct wire_request *request,
         memset(&request->meet.cpus, 0xff, sizeof request->meet.cpus);
     request->meet.cpu_quota = resources_cpu_quota();
     struct meeting *meeting = malloc(sizeof *meeting);
-    struct wire_reply reply;
+    struct wire_reply reply = {0};
     CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
     int status = meeting ? connection_ask(&client->connection, request, request->meet.timeout_ns,
                                           &reply, &fds)
                          : ERROR_NO_MEMORY();
     if (status < 0) {
+        if (fds.truncated)
+            report_lost_ticket(plan, reply.group.member);
         free(meeting);
         return explain(plan, status);
     }
@@ -94,6 +108,8 @@ static int start(const struct meeting *plan, struct wire_request *request,
     meeting->request.advance = advance;
     meeting->ticket = fd_take(&fds.fds[0]);
     meeting->due_ns = clock_now_ns() + request->meet.timeout_ns;
+    uint32_t size = plan->parent ? plan->parent->size : (uint32_t)request->meet.size;
+    meeting->nap_ns = INTERRUPTION_INTERVAL_NS * divide_up(size, RANKS_PER_NAP);
     client_ref(client);
     if (meeting->parent)
         group_ref(meeting->parent);

@@ -45,10 +45,14 @@ int endpoint_listen(const char *address) {
     struct sockaddr_un name;
     socklen_t name_bytes = 0;
     CLEANUP_CLOSE int fd = prepare(address, &name, &name_bytes);
-    if (fd >= 0 &&
-        (bind(fd, (struct sockaddr *)&name, name_bytes) < 0 || listen(fd, SOMAXCONN) < 0))
+    if (fd >= 0 && bind(fd, (struct sockaddr *)&name, name_bytes) < 0)
         return -errno;
-    return fd_take(&fd);
+    if (fd < 0 || listen(fd, SOMAXCONN) == 0)
+        return fd_take(&fd);
+    int number = errno;
+    if (*address != '@')
+        unlink(address);
+    return -number;
 }
 
 int endpoint_connect(const char *address, uint64_t timeout_ns) {

@@ -69,7 +69,9 @@ int segment_create(struct segment *segment, const char *label, size_t bytes,
 
 int segment_attach(struct segment *segment, int fd, size_t bytes) {
     struct stat info;
-    if (fstat(fd, &info) < 0 || (size_t)info.st_size < bytes)
+    if (fstat(fd, &info) < 0)
+        return ERROR_SYSTEM(errno, "cannot examine shared memory");
+    if ((size_t)info.st_size < bytes)
         return ERROR(GRADBUS_EPROTOCOL, "the daemon sent no segment of %zu bytes", bytes);
     return map(segment, fd, bytes);
 }

@@ -60,7 +60,7 @@ enum wire_type {
     WIRE_ALLOC = 1,   /* reply: a place */
     WIRE_FREE,        /* one-way */
     WIRE_ARENA,       /* reply: a size and a segment */
-    WIRE_JOIN,        /* reply: a ticket. Its reply: a membership and the roster's segment. */
+    WIRE_JOIN,        /* reply: a member's id and a ticket, which brings a membership and a roster */
     WIRE_SPLIT,       /* the same */
     WIRE_SHRINK,      /* the same */
     WIRE_CHANNEL,     /* reply: a segment and a doorbell */
@@ -76,7 +76,7 @@ enum wire_type {
     WIRE_PLEA,        /* reply: an accumulator_reply, unless the plea is deferred */
     WIRE_PAIR,     /* reply: a membership and the roster's segment. It waits for no other rank. */
     WIRE_ABORTED,  /* one-way: the rank makes no more transfers, for the reason in the text */
-    WIRE_WITHDRAW, /* one-way: the client gives up the join that the text names */
+    WIRE_WITHDRAW, /* one-way: the client gives up the join that the text names, or that member */
 };
 
 /* The flags of a join on which all ranks must agree. */

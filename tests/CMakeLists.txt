@@ -66,6 +66,9 @@ foreach(name accumulator bad_input churn collectives elastic failure garbage gro
              node_collectives node_failure node_groups process requests sets threads transfers)
   gradbus_test(system ${name} harness)
 endforeach()
+if(NOT GRADBUS_SANITIZE)
+  gradbus_test(system limits harness)
+endif()
 
 add_subdirectory(chaos)
 if(GRADBUS_HAS_CUDA)
@@ -75,7 +78,13 @@ if(GRADBUS_HAS_CUDA)
 endif()
 
 # For the tests in command/, which pytest runs.
-foreach(name actor probe survivor)
+foreach(name actor probe rehearsal survivor)
   add_executable(${name} command/${name}.c)
   target_link_libraries(${name} PRIVATE gradbus)
 endforeach()
+# A sanitizer has an allocator of its own.
+if(NOT GRADBUS_SANITIZE)
+  add_library(shortage MODULE command/shortage.c)
+  target_link_libraries(shortage PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(shortage PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endif()

@@ -47,13 +47,17 @@ void bureau_tell_arbiter(struct server *server, const struct message *message, s
         queue(&server->bureau, true, message, bytes);
 }
 
-static void tell_steward(struct arbiter *arbiter, uint64_t node, const struct message *message,
-                         size_t bytes) {
-    struct server *server = CONTAINER_OF(arbiter, struct court, arbiter)->server;
+static void tell_node(struct server *server, uint64_t node, const struct message *message,
+                      size_t bytes) {
     if (server->cluster)
         cluster_tell_node(server->cluster, node, message, bytes);
     else
         queue(&server->bureau, false, message, bytes);
+}
+
+static void tell_steward(struct arbiter *arbiter, uint64_t node, const struct message *message,
+                         size_t bytes) {
+    tell_node(CONTAINER_OF(arbiter, struct court, arbiter)->server, node, message, bytes);
 }
 
 static void court_free(struct court *court) {
@@ -102,10 +106,16 @@ void bureau_to_arbiter(struct server *server, uint64_t node, struct message *mes
     LIST_FOR_EACH_OF (struct court, court, &server->bureau.courts)
         if (arbiter_find(&court->arbiter, node, message->id))
             found = court;
-    if (!found && arbiter_is_account(message, bytes))
-        found = court_for(server, &((struct account *)message)->key);
-    if (!found)
+    if (!found && !arbiter_is_account(message, bytes))
         return;
+    found = found ? found : court_for(server, &((struct account *)message)->key);
+    /* A steward does not repeat itself, and would wait for ever. */
+    if (!found) {
+        const struct dismissal_message dismissal = {
+            {MESSAGE_DISMISSAL, .id = message->id}, GRADBUS_ENOMEM, "the daemon is out of memory"};
+        tell_node(server, node, &dismissal.head, sizeof dismissal);
+        return;
+    }
     arbiter_receive(&found->arbiter, node, message, bytes);
     court_advance(found);
 }

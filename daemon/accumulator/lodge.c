@@ -1,5 +1,6 @@
 #include "daemon/accumulator/lodge.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -18,7 +19,9 @@ static void tell(struct steward *steward, const struct message *message, size_t 
 
 static void ring(struct contributor *contributor) {
     const struct lodger *lodger = contributor->owner;
-    send(lodger->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    /* A bell that is full has rung already. */
+    if (send(lodger->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 && errno != EAGAIN)
+        client_hang_up(lodger->client, errno);
 }
 
 static void log_eviction(const struct contributor *contributor) {

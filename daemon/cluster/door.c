@@ -134,10 +134,15 @@ int door_open(struct door *door, enum entrance_kind kind, const struct net_addre
     int fd = address_listen(address);
     if (fd < 0)
         return fd;
+    struct net_address bound = address_of_socket(fd);
+    if (!bound.port) {
+        close(fd);
+        return -ENOBUFS;
+    }
     struct entrance *entrance = &door->entrances[kind];
     shut(entrance);
     entrance->socket.fd = fd;
-    entrance->address = address_of_socket(fd);
+    entrance->address = bound;
     resume(&entrance->pause);
     return 0;
 }

@@ -30,6 +30,12 @@ static void jam(struct link *link) {
     loop_timer_start(link->terms->loop, &link->timer, 0);
 }
 
+/* A lack of memory leaves the connection sound, so no reader would hear of a send that it failed.
+ */
+static bool will_pass(int number) {
+    return number == EAGAIN || number == ENOBUFS || number == ENOMEM;
+}
+
 /* A failure is left for the reader to report, after whatever the other side had still sent. */
 static void write_output(struct link *link) {
     while (spool_bytes(&link->output) && !link->send_error) {
@@ -37,7 +43,7 @@ static void write_output(struct link *link) {
                             MSG_NOSIGNAL);
         if (sent >= 0)
             spool_take(&link->output, (size_t)sent);
-        else if (errno == EAGAIN)
+        else if (will_pass(errno))
             return;
         else
             link->send_error = errno;
@@ -190,7 +196,7 @@ static bool read_input(struct link *link) {
         if (!room)
             return end(link, LINK_REJECTED, "was dropped, since this daemon is out of memory");
         ssize_t bytes = recv(link->socket.fd, room, room_bytes, 0);
-        if (bytes < 0 && errno == EAGAIN) {
+        if (bytes < 0 && will_pass(errno)) {
             spool_take(&link->input, 0);
             break;
         }
@@ -236,7 +242,8 @@ static void on_time(struct loop_timer *timer) {
         return;
     }
     if (link->is_jammed) {
-        end(link, LINK_REJECTED, "was dropped, since a message to it could not be queued");
+        end(link, LINK_REJECTED,
+            "was dropped, since a message to it could not be queued in memory");
         return;
     }
     uint64_t now_ns = clock_now_ns();

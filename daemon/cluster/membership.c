@@ -71,6 +71,10 @@ static const struct net_address *find_entrance(struct membership *membership,
 static void on_opened(struct link *link) {
     struct membership *membership = link->owner;
     struct net_address local = address_of_socket(link->socket.fd);
+    if (!local.port) {
+        give_up_link(membership, LOG_WARNING, strerror(ENOBUFS));
+        return;
+    }
     const struct net_address *entrance = find_entrance(membership, local);
     if (!entrance) {
         give_up_link(membership, LOG_WARNING, error_text());

@@ -246,7 +246,7 @@ void cluster_tell_peer(struct peer_hold *hold, const void *message, size_t bytes
     size_t entry_bytes = sizeof(uint64_t) + round_up(bytes, sizeof(uint64_t));
     uint64_t *entry = spool_reserve(&peer->waiting, entry_bytes);
     if (!entry) {
-        doom(peer, "was dropped, since a message to it could not be queued", 0);
+        doom(peer, "was dropped, since a message to it could not be queued in memory", 0);
         return;
     }
     *entry = bytes;

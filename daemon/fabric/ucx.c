@@ -44,7 +44,7 @@ struct context {
     ucp_context_h handle;
 };
 
-static pthread_once_t load_once = PTHREAD_ONCE_INIT;
+static bool is_loaded;
 static struct text obstacle; /* why the library cannot be used */
 static unsigned minor_version;
 
@@ -117,6 +117,19 @@ static void load(void) {
         ucx.ucs_log_push_handler(divert_log);
 }
 
+/* A failure is not remembered, since it may come from a passing lack of memory or descriptors. */
+static int require_library(void) {
+    pthread_mutex_lock(&contexts_lock);
+    if (!is_loaded) {
+        obstacle = (struct text){0};
+        load();
+        is_loaded = !obstacle.length;
+    }
+    int status = is_loaded ? 0 : ERROR(GRADBUS_EUNSUPPORTED, "%s", obstacle.chars);
+    pthread_mutex_unlock(&contexts_lock);
+    return status;
+}
+
 static bool uses_rdma(const struct devices *devices) {
     const char *names = getenv("UCX_NET_DEVICES"), *transports = getenv("UCX_TLS");
     return devices->has_rdma && (!names || strchr(names, ':') || strcmp(names, "all") == 0) &&
@@ -174,11 +187,10 @@ static int add_context(const struct devices *devices, ucp_context_h *handle) {
 }
 
 int ucx_context(const struct net_address *own, ucp_context_h *handle) {
-    pthread_once(&load_once, load);
-    if (obstacle.length)
-        return ERROR(GRADBUS_EUNSUPPORTED, "%s", obstacle.chars);
     struct devices devices;
-    int status = devices_find(own, &devices);
+    int status = require_library();
+    if (status == 0)
+        status = devices_find(own, &devices);
     if (status < 0)
         return status;
     pthread_mutex_lock(&contexts_lock);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "daemon/join.h"
 #include "daemon/server.h"
 #include "daemon/span/registrar.h"
@@ -34,8 +35,10 @@ static void keep(struct server *server, uint64_t from, const struct message *mes
     if (server->letter_count == MOST_EARLY_LETTERS)
         free_letter(CONTAINER_OF(server->letters.next, struct letter, link));
     struct letter *letter = malloc(sizeof *letter + bytes);
-    if (!letter)
+    if (!letter) {
+        log_line(LOG_WARNING, "out of memory: a message from another node is lost");
         return;
+    }
     *letter = (struct letter){server, .from = from, .bytes = bytes};
     memcpy(letter->message, message, bytes);
     list_append(&server->letters, &letter->link);

@@ -220,6 +220,13 @@ static void take_failure(struct span *span, struct span_peer *peer,
     drain(&span->drain);
 }
 
+static void fail_for_lack_of_memory(struct span *span) {
+    struct failure failure = {GRADBUS_ENOMEM, .text = "the daemon is out of memory"};
+    group_fail(span->group, failure.status, failure.text, NULL);
+    /* The parent of a shrink has failed already. */
+    successor_parent_failed(span->group, &failure);
+}
+
 static void take_seats(struct span *span, struct span_peer *peer, struct seats_message *message,
                        size_t bytes) {
     for (uint32_t index = 0; index < message->head.count; index++)
@@ -233,6 +240,8 @@ static void take_seats(struct span *span, struct span_peer *peer, struct seats_m
         *offer = malloc(bytes);
         if (*offer)
             memcpy(*offer, message, bytes);
+        else
+            fail_for_lack_of_memory(span);
     }
     if (message->is_shrink && !message->is_final) {
         uint64_t due_ns = clock_now_ns() + MIN(message->timeout_ns, (uint64_t)INT64_MAX);
@@ -317,23 +326,24 @@ int span_new(struct group *group, const struct lineup *lineup) {
     span->placement = placement;
     loop_timer_init(&span->formation, on_formation_overdue);
     loop_timer_init(&span->drain, drain);
-    span->world =
-        (struct roster){calloc(1, roster_bytes(lineup->size)), lineup->size,
-                        .node_names = calloc(lineup->size, sizeof(char *)), .pair = lineup->pair};
-    if (!span->world.page || !span->world.node_names)
-        return ERROR_NO_MEMORY();
     for (uint32_t node = 0; node < placement.nodes; node++)
         span->peers[node] = (struct span_peer){
             span, nodes[node] ? *nodes[node] : *cluster_self(cluster), .hold.lost = on_lost};
-    for (uint32_t rank = 0; rank < lineup->size; rank++) {
-        span->world.page->seats[rank].pid = lineup->ranks[rank].pid;
-        span->world.node_names[rank] = span->peers[placement.node_of[rank]].node.name;
-    }
+    /* First, so that they can be told of any later failure. */
     FOR_EACH_PEER (peer, span) {
         int status = cluster_hold(cluster, &peer->node, &peer->hold);
         if (status < 0)
             return status;
         peer->is_held = true;
+    }
+    span->world =
+        (struct roster){calloc(1, roster_bytes(lineup->size)), lineup->size,
+                        .node_names = calloc(lineup->size, sizeof(char *)), .pair = lineup->pair};
+    if (!span->world.page || !span->world.node_names)
+        return ERROR_NO_MEMORY();
+    for (uint32_t rank = 0; rank < lineup->size; rank++) {
+        span->world.page->seats[rank].pid = lineup->ranks[rank].pid;
+        span->world.node_names[rank] = span->peers[placement.node_of[rank]].node.name;
     }
     return bridge_new(span, on_bridge_news, &span->bridge);
 }

@@ -93,7 +93,7 @@ void job_unref(struct job *job) {
     heap_deinit(&job->heap);
     biography_close(job->biography);
     payer_deinit(&job->payer);
-    /* The allocator would keep the network buffers of each bridge's thread, tens of MiB in all. */
+    /* The bridges' threads leave holes in their arenas. */
     if (job->server->cluster)
         malloc_trim(0);
     free(job);

@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <malloc.h>
 #include <pwd.h>
 #include <sched.h>
 #include <signal.h>
@@ -109,6 +110,9 @@ static int serve(struct options *options, const struct command_line *line) {
     signal(SIGXFSZ, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, no worker could be waited for */
     raise_descriptor_limit();
+    /* Left to adapt, the limit rises, and each thread's arena keeps MiB of freed network buffers.
+     */
+    mallopt(M_MMAP_THRESHOLD, (int)(128 * KIB));
     fabric_prepare();
     /* Before the defaults are worked out from its CPUs. */
     if (line->launcher == LAUNCHER_LIBRARY)

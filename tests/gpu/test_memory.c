@@ -144,6 +144,25 @@ static int sum(const struct rank *self, const void *send, void *recv, size_t cou
     return gradbus_allreduce(self->group, send, recv, count, GRADBUS_F32, GRADBUS_SUM, call);
 }
 
+static void be_too_many_ranks(struct rank *self) {
+    enum { RANKS = 129 };
+    gradbus_group *groups[RANKS];
+    gradbus_request *requests[RANKS];
+    for (int rank = 0; rank < RANKS; rank++) {
+        gradbus_join_options options = join_options("many", rank, RANKS);
+        OK(gradbus_join_start(self->client, &options, &groups[rank], &requests[rank]));
+    }
+    for (int rank = 0; rank < RANKS; rank++)
+        OK(gradbus_wait(requests[rank]));
+    struct seat seat = seat_take(self);
+    FAILS(gradbus_barrier(groups[0], &seat.on_stream), GRADBUS_ELIMIT,
+          "at most 128 ranks on a node, not 129");
+}
+
+TEST(more_than_128_ranks_of_a_node_are_refused) {
+    team_run(1, be_too_many_ranks);
+}
+
 static void make_the_same_mistakes(struct rank *self) {
     struct seat seat = seat_take(self);
     struct vector vector = vector_new(&seat, FLOATS, false);
@@ -262,6 +281,7 @@ int main(int argc, char **argv) {
         GPU_TEST(a_dead_clients_memory_is_reclaimed_and_a_jobs_worker_ends_with_it),
         GPU_TEST(an_empty_block_goes_back_to_the_driver),
         GPU_TEST(a_refused_allocation_says_why_and_harms_nothing),
+        GPU_TEST(more_than_128_ranks_of_a_node_are_refused),
         GPU_TEST(a_group_survives_mistakes_that_all_ranks_make),
         GPU_TEST(a_ranks_buffers_and_stream_are_on_one_gpu),
         GPU_TEST(host_memory_on_one_rank_and_gpu_memory_on_another_is_a_mismatch),

@@ -110,8 +110,7 @@ static int serve(struct options *options, const struct command_line *line) {
     signal(SIGXFSZ, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, no worker could be waited for */
     raise_descriptor_limit();
-    /* Left to adapt, the limit rises, and each thread's arena keeps MiB of freed network buffers.
-     */
+    /* Left to adapt, it rises, and each thread's arena keeps MiB of freed network buffers. */
     mallopt(M_MMAP_THRESHOLD, (int)(128 * KIB));
     fabric_prepare();
     /* Before the defaults are worked out from its CPUs. */

@@ -46,8 +46,8 @@ void client_refuse(int fd, int status) {
 void client_hang_up(const struct client *client, int number) {
     if (number == EPIPE || number == ECONNRESET)
         return;
-    log_line(LOG_WARNING, "hung up on pid %d of user %u, since a message to it failed: %s", client->pid, client->uid,
-             strerror(number));
+    log_line(LOG_WARNING, "hung up on pid %d of user %u, since a message to it failed: %s",
+             client->pid, client->uid, strerror(number));
     shutdown(client->socket.fd, SHUT_RDWR);
 }
 

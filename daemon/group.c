@@ -86,23 +86,24 @@ static void start(struct group *group) {
     for (uint32_t seat = 0; seat < group->roster.size; seat++)
         if (!group->members[seat].client)
             part_with(group, seat,
-                      group->roster.pair.is_one
-                          ? "has died, left or aborted the group"
-                          : FATE_NEVER_CAME);
+                      group->roster.pair.is_one ? "has died, left or aborted the group"
+                                                : FATE_NEVER_CAME);
     if (group->span)
         span_notice_departure(group->span);
 }
 
 static int open_roster(struct group *group) {
     struct job *job = group->job;
-    size_t bytes = roster_bytes(group->roster.size) + (group->span ? group->size * sizeof(int32_t) : 0);
+    size_t bytes =
+        roster_bytes(group->roster.size) + (group->span ? group->size * sizeof(int32_t) : 0);
     int status = paid_segment_init(&group->memory, NULL, "gradbus-roster", bytes, job->backing);
     if (status < 0)
         return status;
     group->roster.page = (void *)group->memory.segment.base;
     group->roster.page->crowding = group->crowding;
     status = charge_add(&group->memory.charge, &job->payer, RESOURCE_GROUPS, 1);
-    return status < 0 ? status : charge_block(&group->memory.charge, &job->payer, RESOURCE_MEMORY, bytes);
+    return status < 0 ? status
+                      : charge_block(&group->memory.charge, &job->payer, RESOURCE_MEMORY, bytes);
 }
 
 int group_new(struct job *job, const struct lineup *lineup, struct group **created) {

@@ -42,8 +42,10 @@ int applicant_new(struct client *client, const struct wire_request *request,
     struct applicant *applicant = malloc(sizeof *applicant);
     if (!applicant)
         return ERROR_NO_MEMORY();
-    *applicant = (struct applicant){
-        .client = client, .ticket = fd_take(&own_end), .timeout_ns = request->meet.timeout_ns, .member_id = ++client->last_member_id};
+    *applicant = (struct applicant){.client = client,
+                                    .ticket = fd_take(&own_end),
+                                    .timeout_ns = request->meet.timeout_ns,
+                                    .member_id = ++client->last_member_id};
     loop_timer_init(&applicant->deadline, on_deadline);
     struct job *job = client->job;
     int status = charge_add(&applicant->charge, &job->payer, RESOURCE_DESCRIPTORS, 1);
@@ -104,8 +106,9 @@ void rendezvous_answer(struct rendezvous *rendezvous, uint32_t rank, int status)
 static void admit(struct applicant *applicant, struct member *member) {
     member->id = applicant->member_id;
     struct wire_reply reply = member_reply(member);
-    int result = wire_send(applicant->ticket, &reply, sizeof reply,
-                           &(struct wire_fds){.fds = {member->group->memory.segment.fd}, .count = 1});
+    int result =
+        wire_send(applicant->ticket, &reply, sizeof reply,
+                  &(struct wire_fds){.fds = {member->group->memory.segment.fd}, .count = 1});
     if (result == 0) {
         dismiss(applicant);
         return;
@@ -137,7 +140,8 @@ void rendezvous_form(struct rendezvous *rendezvous, struct lineup *lineup, const
             rendezvous_answer(rendezvous, ranks[rank], status);
         return;
     }
-    for (struct member *member = group->members; member < group->members + group->roster.size; member++)
+    for (struct member *member = group->members; member < group->members + group->roster.size;
+         member++)
         if (member->client)
             admit(rendezvous->applicants[ranks[member->rank]], member);
     group_unref(group);

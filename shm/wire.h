@@ -60,7 +60,7 @@ enum wire_type {
     WIRE_ALLOC = 1,   /* reply: a place */
     WIRE_FREE,        /* one-way */
     WIRE_ARENA,       /* reply: a size and a segment */
-    WIRE_JOIN,        /* reply: a member's id and a ticket, which brings a membership and a roster */
+    WIRE_JOIN,        /* reply: a member's id, and a ticket for its membership and roster */
     WIRE_SPLIT,       /* the same */
     WIRE_SHRINK,      /* the same */
     WIRE_CHANNEL,     /* reply: a segment and a doorbell */

@@ -190,7 +190,8 @@ static int linger(void) {
     puts("lingering");
     fflush(stdout);
     int status = 0;
-    while ((status == 0 || status == GRADBUS_ETIMEOUT) && poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 1) == 0)
+    while ((status == 0 || status == GRADBUS_ETIMEOUT) &&
+           poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 1) == 0)
         status = take_turn(&(gradbus_call){.timeout_ms = 10});
     return status == GRADBUS_ETIMEOUT ? 0 : status;
 }
@@ -200,10 +201,15 @@ static int take_step(const char *name) {
         const char *name;
         int (*take)(void);
     } steps[] = {
-        {"connect", connect_client}, {"join", join},
-        {"alloc", allocate},         {"channels", use_channels},
-        {"split", split},            {"transfer", transfer},
-        {"set", step_a_set},         {"accumulate", accumulate}, {"linger", linger},
+        {"connect", connect_client},
+        {"join", join},
+        {"alloc", allocate},
+        {"channels", use_channels},
+        {"split", split},
+        {"transfer", transfer},
+        {"set", step_a_set},
+        {"accumulate", accumulate},
+        {"linger", linger},
     };
     for (size_t index = 0; index < ARRAY_LENGTH(steps); index++)
         if (strcmp(name, steps[index].name) == 0)

@@ -82,7 +82,7 @@ static int take_step(struct rank *rank, const struct step *step) {
     for (size_t index = 0; index < count; index++)
         rank->values[index] = weight * (2 * index + 1);
     memory_copy(buffer, rank->values, count * sizeof *buffer);
-    gradbus_request *request;
+    gradbus_request *request = NULL;
     gradbus_call call = {sizeof call, .channel = step->channel};
     memory_vary(&call, dice);
     call.request = call.flags || random_below(dice, 3) == 0 ? &request : NULL;

@@ -101,7 +101,7 @@ def endings(output, ranks):
 
 def test_the_ddp_example_trains_alike_by_name_and_taken_over(folder):
     example = [EXAMPLES / "ddp.py", "--steps", 200]
-    (folder / "sitecustomize.py").write_text("print('its own', end='')")
+    (folder / "sitecustomize.py").write_text("print('its own', end='', flush=True)")
     by_name = run(*standalone(2), *example)
     command = [GRADBUS, "run", "--preload", "-n", 2, PYTHON, *example, "--backend", "gloo"]
     taken_over = run(*command, PYTHONPATH=folder, GLOO_SOCKET_IFNAME="there-is-none")

@@ -45,6 +45,7 @@
 #ifndef FAULTS
 #define FAULTS 0
 #endif
+/* IO_URING, if defined, has ranks and the home engine sleep in io_uring. */
 #define STAGING_SLOTS 2
 
 #define HAS(rank, behaviour) (((RANK0) | (RANK1) << 8 | (RANK2) << 16) >> 8 * (rank) & (behaviour))
@@ -65,7 +66,7 @@ byte victim = NOBODY;
 init {
     byte worker;
     atomic {
-        memory[ENGINE_ASLEEP] = true;
+        memory[ENGINE_ASLEEP] = ENGINE_ON_DOORBELL;
         for (worker : 0 .. WORKERS - 1) {
             run store_buffer(worker);
             if

@@ -1,11 +1,19 @@
-/* The daemon: daemon/reduce/engine.c, daemon/reduce/engine_channel.c, and a rank's departure in
- * daemon/core/group.c.
+/* The daemon: daemon/reduce/, and a rank's departure in daemon/core/group.c.
  *
  * Engine 0 is the channel's home. It does not linger, since a look that finds nothing changes
  * nothing. What is done under an engine's lock is one step.
  */
 
+#ifdef IO_URING
+bool has_failed; /* the group, as the daemon knows */
+#define WATCHES (ENGINE == 0)
+#else
+#define has_failed false
+#define WATCHES false
+#endif
+
 #if ENGINES
+/* An engine that is not serving and has a watch is parked. */
 bool is_serving[ENGINES], was_called[ENGINES];
 
 #define ENGINE (self - RANKS)
@@ -77,21 +85,47 @@ inline channel_step() {
 
 inline leave() {
     if
-    :: ENGINE == 0 ->
-        doorbell_set_engine_asleep(true);
+    :: WATCHES -> STEP
+    :: else
+    fi;
+    if
+    :: ENGINE == 0 && has_failed -> watch = (watch -> WATCH_ENDED : WATCH_NONE); yes = false
+    :: ENGINE == 0 && !has_failed ->
+        doorbell_set_engine_asleep((WATCHES -> ENGINE_ON_FUTEX : ENGINE_ON_DOORBELL));
 #ifdef NO_LOOK_AFTER_ENGINE_ASLEEP
-        yes = false
+        yes = false;
 #else
-        channel_step()
+        channel_step();
 #endif
+        watch = (WATCHES && !yes && !watch -> WATCH_QUEUED : watch)
     :: else -> yes = false
     fi;
     if
-    :: yes -> doorbell_set_engine_asleep(false)
+    :: yes -> doorbell_set_engine_asleep(ENGINE_AWAKE)
     :: else ->
         STEP;
         is_serving[ENGINE] = was_called[ENGINE];
         was_called[ENGINE] = false
+    fi
+}
+
+/* The kernel compares the word as it queues the wait. */
+inline engine_waits_next() {
+    if
+    :: WATCHES && watch == WATCH_QUEUED ->
+        STEP;
+        drain(self);
+#ifdef NO_COMPARISON_IN_WATCH
+        watch = WATCH_WAITING
+#else
+        watch = (memory[ENGINE_ASLEEP] == ENGINE_ON_FUTEX -> WATCH_WAITING : WATCH_ENDED)
+#endif
+    :: WATCHES && watch == WATCH_ENDED ->
+        watch = WATCH_NONE;
+#ifndef NO_CALL_AFTER_WATCH
+        engines_call(0)
+#endif
+    :: else
     fi
 }
 
@@ -104,9 +138,11 @@ proctype engine(byte self) {
             skip;
 end_asleep:
             do
+            :: AWAIT(WATCHES && watch != WATCH_NONE && watch != WATCH_WAITING) -> engine_waits_next()
             :: AWAIT(is_serving[ENGINE]) ->
                 do
                 :: is_serving[ENGINE] ->
+                    engine_waits_next();
                     channel_step();
                     if
                     :: !yes -> leave()
@@ -139,7 +175,20 @@ inline member_depart() {
     if
     :: !yes -> reuse_buffers(false)
     :: else
-    fi
+    fi;
+#if defined IO_URING && ENGINES
+    /* on_group_failed. The group is freed only once the engine has let go of it. */
+    STEP;
+    has_failed = true;
+#ifndef NO_CALL_AFTER_FAILURE
+    STEP;
+    if
+    :: is_serving[0] || watch -> was_called[0] = is_serving[0]; is_serving[0] = true
+    :: else
+    fi;
+#endif
+    AWAIT(!is_serving[0] && !watch)
+#endif
 }
 
 /* on_doorbell, and the news of a death. */

@@ -1,4 +1,4 @@
-/* shm/doorbell.h and shm/doorbell.c, with the kernel's futex and eventfd. */
+/* shm/doorbell.h and shm/doorbell.c, with the kernel's futex, eventfd and io_uring. */
 
 /* The futex word only rises, so it is kept as its low bit and the sets of workers whose copy of it
  * is still current: from doorbell_arm, and from the load in wake_sleepers. */
@@ -8,6 +8,18 @@ byte armed_copies, loaded_copies;
 byte futex_queue; /* a set of ranks */
 bool doorbell;    /* an edge that the loop has yet to see */
 byte delegated_until;
+
+/* The values of ENGINE_ASLEEP. */
+#define ENGINE_AWAKE 0
+#define ENGINE_ON_DOORBELL 1
+#define ENGINE_ON_FUTEX 2
+
+/* The home engine's wait for that word, in its io_uring. */
+#define WATCH_NONE 0
+#define WATCH_QUEUED 1
+#define WATCH_WAITING 2
+#define WATCH_ENDED 3
+byte watch;
 
 #define SELF (1 << self)
 
@@ -42,7 +54,7 @@ inline doorbell_engine_listens(operation) {
     :: else -> yes = false
     fi;
     if
-    :: yes -> STEP; yes = LOAD(ENGINE_ASLEEP)
+    :: yes -> STEP; yes = LOAD(ENGINE_ASLEEP) != ENGINE_AWAKE
     :: else
     fi;
     if
@@ -66,11 +78,12 @@ inline doorbell_has_listeners(operation) {
 inline wake_engine(operation) {
     doorbell_engine_listens(operation);
     if
-    :: yes -> compare_exchange(ENGINE_ASLEEP, true, false)
+    :: yes -> STEP; drain(self); yes = memory[ENGINE_ASLEEP]; memory[ENGINE_ASLEEP] = ENGINE_AWAKE
     :: else
     fi;
     if
-    :: yes -> STEP; doorbell = true
+    :: yes == ENGINE_ON_DOORBELL -> STEP; doorbell = true
+    :: yes == ENGINE_ON_FUTEX -> STEP; watch = (watch == WATCH_WAITING -> WATCH_ENDED : watch)
     :: else
     fi
 }
@@ -136,14 +149,21 @@ inline forget_armed_copy() {
     armed_copies = armed_copies & ~SELF
 }
 
-/* It times out only where the product relies on that, so any other lost wake-up is a deadlock. */
+/* With IO_URING, the poll of sleep_in_ring ends a sleep when the daemon dies, and otherwise the
+ * timeout does. Nothing else times out, so any lost wake-up is a deadlock. */
+#if defined IO_URING && defined NO_POLL_OF_EXIT_PIPE
+#define SLEEP_IS_CUT_SHORT false
+#else
+#define SLEEP_IS_CUT_SHORT (victim == DAEMON)
+#endif
+
 inline doorbell_sleep() {
     STEP;
     if
     :: armed_copies & SELF ->
         futex_queue = futex_queue | SELF;
         forget_armed_copy();
-        AWAIT(!(futex_queue & SELF) || victim == DAEMON);
+        AWAIT(!(futex_queue & SELF) || SLEEP_IS_CUT_SHORT);
         futex_queue = futex_queue & ~SELF
     :: else
     fi

@@ -27,6 +27,10 @@
     X(cuEventQuery)                   \
     X(cuEventRecord)                  \
     X(cuGetErrorName)                 \
+    X(cuGraphDestroy)                 \
+    X(cuGraphExecDestroy)             \
+    X(cuGraphInstantiateWithFlags)    \
+    X(cuGraphLaunch)                  \
     X(cuInit)                         \
     X(cuIpcCloseMemHandle)            \
     X(cuIpcGetMemHandle)              \
@@ -55,15 +59,20 @@
     X(cuModuleGetFunction)            \
     X(cuModuleLoadData)               \
     X(cuPointerGetAttributes)         \
+    X(cuStreamBeginCapture)           \
     X(cuStreamCreate)                 \
     X(cuStreamDestroy)                \
+    X(cuStreamEndCapture)             \
+    X(cuStreamGetCaptureInfo)         \
     X(cuStreamGetCtx)                 \
+    X(cuStreamGetId)                  \
     X(cuStreamIsCapturing)            \
     X(cuStreamQuery)                  \
     X(cuStreamSynchronize)            \
     X(cuStreamWaitEvent)              \
     X(cuStreamWaitValue32)            \
-    X(cuStreamWriteValue32)
+    X(cuStreamWriteValue32)           \
+    X(cuThreadExchangeStreamCaptureMode)
 
 /* Many of the names are macros for a versioned symbol. Types and symbols both follow the header. */
 struct driver {

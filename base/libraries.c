@@ -40,3 +40,10 @@ void *library_open_microhttpd(void) {
     void *system = open_system("libmicrohttpd.so.12");
     return system ? system : dlopen(CARRIED("microhttpd"), FLAGS);
 }
+
+void *library_open_curl(void) {
+    void *library = open_system("libcurl.so.4");
+    if (!library && !(library = dlopen("libcurl-gnutls.so.4", FLAGS)))
+        error_format("etcd needs libcurl (Debian's libcurl4): %s", error_text());
+    return library;
+}

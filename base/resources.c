@@ -52,11 +52,12 @@ static bool lists_controller(char *controllers, const char *wanted) {
 
 typedef void cgroup_visitor(const char *directory, void *context);
 
-/* Visits this process's cgroup and its ancestors. In a container the path may not exist, and the
- * mount's root is then the container's own cgroup. */
-static void visit_cgroups(const char *controller, cgroup_visitor *visit, void *context) {
-    CLEANUP_FCLOSE FILE *file = open_file("/proc/self/cgroup");
+/* Visits a process's cgroup, or for 0 this one's, and its ancestors. In a container the path may
+ * not exist, and the mount's root is then the container's own cgroup. */
+static void visit_cgroups(pid_t pid, const char *controller, cgroup_visitor *visit, void *context) {
     char line[PATH_MAX - 64];
+    snprintf(line, sizeof line, "/proc/%d/cgroup", pid);
+    CLEANUP_FCLOSE FILE *file = open_file(pid ? line : "/proc/self/cgroup");
     while (file && fgets(line, sizeof line, file)) {
         char *path = line;
         line[strcspn(line, "\n")] = '\0';
@@ -116,7 +117,7 @@ static void lower_memory(const char *directory, void *context) {
 struct memory_room resources_cgroup_memory(void) {
     struct memory_room room = {UINT64_MAX, UINT64_MAX};
     shortage = 0;
-    visit_cgroups("memory", lower_memory, &room);
+    visit_cgroups(0, "memory", lower_memory, &room);
     room.shortage = shortage;
     return room;
 }
@@ -141,7 +142,7 @@ static void lower_cpus(const char *directory, void *context) {
 
 uint32_t resources_cpu_quota(void) {
     uint32_t cpus = UINT32_MAX;
-    visit_cgroups("cpu", lower_cpus, &cpus);
+    visit_cgroups(0, "cpu", lower_cpus, &cpus);
     return cpus;
 }
 
@@ -151,6 +152,33 @@ uint32_t resources_usable_cpus(void) {
     uint32_t cpus = (uint32_t)(known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN));
     uint32_t quota = resources_cpu_quota();
     return MIN(cpus, quota);
+}
+
+static bool try_oom_counter(struct oom_counter *counter, const char *directory, const char *name) {
+    bool fits = snprintf(counter->path, sizeof counter->path, "%s/%s", directory, name) <
+                (int)sizeof counter->path;
+    if (!fits || !read_number(directory, name, "oom_kill ", 0, &counter->seen))
+        *counter = (struct oom_counter){0};
+    return *counter->path;
+}
+
+static void take_first_oom_counter(const char *directory, void *context) {
+    struct oom_counter *counter = context;
+    if (!*counter->path && !try_oom_counter(counter, directory, "memory.events"))
+        try_oom_counter(counter, directory, "memory.oom_control");
+}
+
+void resources_find_oom_counter(pid_t pid, struct oom_counter *counter) {
+    *counter = (struct oom_counter){0};
+    if (pid > 0)
+        visit_cgroups(pid, "memory", take_first_oom_counter, counter);
+    if (!*counter->path)
+        try_oom_counter(counter, "/proc", "vmstat");
+}
+
+uint64_t resources_oom_kills(const struct oom_counter *counter) {
+    uint64_t kills;
+    return *counter->path && read_number("", counter->path, "oom_kill ", 0, &kills) ? kills : 0;
 }
 
 uint64_t resources_threads(void) {

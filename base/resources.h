@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 struct memory_room {
     uint64_t limit_bytes;
@@ -19,6 +20,16 @@ uint64_t resources_memory_limit(void);
 uint32_t resources_cpu_quota(void);
 /* The CPUs that this process can keep busy, given its affinity and its quota. */
 uint32_t resources_usable_cpus(void);
+
+/* The count of processes that the kernel has killed for lack of memory: in a process's cgroup, or
+ * failing that on the whole machine. */
+struct oom_counter {
+    char path[320];
+    uint64_t seen; /* when it was found */
+};
+
+void resources_find_oom_counter(pid_t pid, struct oom_counter *counter);
+uint64_t resources_oom_kills(const struct oom_counter *counter);
 
 /* The threads that it has now, or 0 where the kernel will not say. */
 uint64_t resources_threads(void);

@@ -3,13 +3,23 @@
 
 #include <stddef.h>
 
-enum operation { ALLREDUCE, BROADCAST, ALLGATHER, REDUCE_SCATTER, OPERATIONS };
+enum operation {
+    ALLREDUCE,
+    BROADCAST,
+    REDUCE,
+    ALLGATHER,
+    REDUCE_SCATTER,
+    ALLTOALL,
+    GATHER,
+    SCATTER,
+    OPERATIONS
+};
 
 void peer_start(int *rank, int *ranks);
 /* Every rank makes the same allocations. */
 float *peer_allocate(size_t bytes);
-/* `count` is all of `data`. Only a reduce-scatter is out of place, since MPI would move its result
- * within `data`. Rank 0 broadcasts. */
+/* `count` is all of `data`, and rank 0 is the root. A reduce-scatter, an alltoall and a scatter go
+ * out of place, to `scattered`, since in place MPI would move or copy more. */
 void peer_run(enum operation operation, float *data, size_t count, float *scattered);
 void peer_barrier(void);
 void peer_stop(void);

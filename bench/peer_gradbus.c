@@ -40,6 +40,14 @@ void peer_run(enum operation operation, float *data, size_t count, float *scatte
         require(gradbus_broadcast(group, data, data, count, GRADBUS_F32, 0, NULL));
     else if (operation == ALLGATHER)
         require(gradbus_allgather(group, own, data, cell, GRADBUS_F32, NULL));
+    else if (operation == REDUCE)
+        require(gradbus_reduce(group, data, data, count, GRADBUS_F32, GRADBUS_SUM, 0, NULL));
+    else if (operation == ALLTOALL)
+        require(gradbus_alltoall(group, data, scattered, cell, GRADBUS_F32, NULL));
+    else if (operation == GATHER)
+        require(gradbus_gather(group, own, data, cell, GRADBUS_F32, 0, NULL));
+    else if (operation == SCATTER)
+        require(gradbus_scatter(group, data, scattered, cell, GRADBUS_F32, 0, NULL));
     else
         require(
             gradbus_reduce_scatter(group, data, scattered, cell, GRADBUS_F32, GRADBUS_SUM, NULL));

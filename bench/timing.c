@@ -4,6 +4,7 @@
  * Each argument is BYTES:CALLS. Each rank prints "result BYTES MICROSECONDS" for it.
  */
 #include <sched.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +16,7 @@ enum { WARM_UP_PASSES = 1, TIMED_PASSES = 3, ALIGNED_START_BYTES = 1 << 20, PERI
 
 static int rank, ranks;
 static enum operation operation;
-static float *scattered;
+static float *scattered; /* the result, which may be the data itself */
 
 static double seconds(void) {
     struct timespec now;
@@ -34,23 +35,36 @@ static void pin_to_one_cpu(void) {
 }
 
 static void choose_operation(void) {
-    static const char *const names[] = {"allreduce", "broadcast", "allgather", "reduce_scatter"};
+    static const char *const names[] = {"allreduce",      "broadcast", "reduce", "allgather",
+                                        "reduce_scatter", "alltoall",  "gather", "scatter"};
     const char *name = getenv("BENCH_OPERATION");
     while (name && strcmp(name, names[operation]) != 0)
         if (++operation == OPERATIONS)
             exit(EXIT_FAILURE);
 }
 
-static void require_result(const float *data, size_t count) {
+static bool is_out_of_place(void) {
+    return operation == REDUCE_SCATTER || operation == ALLTOALL || operation == SCATTER;
+}
+
+/* Rank r's element i is i % PERIOD + r. */
+static int expected_at(size_t index, size_t cell) {
+    size_t source = is_out_of_place() ? cell * (size_t)rank + index % cell : index;
+    int base = (int)(source % PERIOD);
+    if (operation == BROADCAST || operation == SCATTER)
+        return base;
+    if (operation == ALLGATHER || operation == GATHER || operation == ALLTOALL)
+        return base + (int)(index / cell);
+    return ranks * base + ranks * (ranks - 1) / 2;
+}
+
+static void require_result(size_t count) {
     size_t cell = count / (size_t)ranks;
-    size_t first = operation == REDUCE_SCATTER ? cell * (size_t)rank : 0;
-    size_t end = operation == REDUCE_SCATTER ? first + cell : count;
-    for (size_t index = first; index < end; index++) {
-        int base = (int)(index % PERIOD);
-        int expected = operation == BROADCAST   ? base
-                       : operation == ALLGATHER ? base + (int)(index / cell)
-                                                : ranks * base + ranks * (ranks - 1) / 2;
-        if ((operation == REDUCE_SCATTER ? scattered : data)[index - first] != (float)expected) {
+    size_t end = operation == REDUCE_SCATTER || operation == SCATTER ? cell : count;
+    if (rank != 0 && (operation == REDUCE || operation == GATHER))
+        return;
+    for (size_t index = 0; index < end; index++) {
+        if (scattered[index] != (float)expected_at(index, cell)) {
             fprintf(stderr, "a wrong result at element %zu of %zu\n", index, count);
             exit(EXIT_FAILURE);
         }
@@ -70,7 +84,7 @@ static double time_pass(float *data, size_t count, int calls) {
         peer_run(operation, data, count, scattered);
         total += seconds();
     }
-    require_result(data, count);
+    require_result(count);
     return total / calls;
 }
 
@@ -90,7 +104,7 @@ int main(int argc, char **argv) {
     peer_start(&rank, &ranks);
     pin_to_one_cpu();
     float *data = peer_allocate((most_bytes | 4095) + 1);
-    scattered = operation == REDUCE_SCATTER ? peer_allocate((most_bytes | 4095) + 1) : data;
+    scattered = is_out_of_place() ? peer_allocate((most_bytes | 4095) + 1) : data;
     for (int index = 1; data && scattered && index < argc; index++) {
         char *colon;
         size_t bytes = strtoul(argv[index], &colon, 10);

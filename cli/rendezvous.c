@@ -11,6 +11,7 @@
 #include "base/environment.h"
 #include "base/text.h"
 #include "daemon/config/cluster_key.h"
+#include "proto/cluster_request.h"
 #include "proto/endpoint.h"
 #include "proto/launch.h"
 #include "proto/lookup/service.h"
@@ -114,6 +115,11 @@ static int start_daemon(struct rendezvous *rendezvous) {
     char address[ADDRESS_BYTES];
     endpoint_of_job(address, rendezvous->job);
     CLEANUP_CLOSE int listener = endpoint_listen(address);
+    if (listener == -EADDRINUSE && rendezvous->has_mps)
+        return ERROR(GRADBUS_EINVAL,
+                     "--mps needs a daemon of the launch's own, but the job %s has one already; "
+                     "choose another GRADBUS_JOB",
+                     rendezvous->job);
     if (listener == -EADDRINUSE) {
         unsetenv("GRADBUS_SOCKET");
         setenv("GRADBUS_EMBEDDED", "1", 1);
@@ -184,6 +190,9 @@ static int check_named(const char *named, uint64_t timeout_ns) {
 
 static int find_daemon(struct rendezvous *rendezvous) {
     const char *named = environment_text("GRADBUS_SOCKET");
+    if (named && rendezvous->has_mps)
+        return ERROR(GRADBUS_EINVAL, "--mps needs a daemon of the launch's own, but GRADBUS_SOCKET "
+                                     "names another; drop one of them");
     uint64_t timeout_ns = DEFAULT_TIMEOUT_NS;
     int status = environment_timeout(&timeout_ns);
     if (status < 0 || named)
@@ -198,7 +207,7 @@ static int find_daemon(struct rendezvous *rendezvous) {
     struct service service;
     struct service_request request = {rendezvous->job, cluster.coordinator, cluster.has_key,
                                       !named_job(), timeout_ns};
-    status = is_embedded ? SERVICE_NONE : service_choose(&request, &service);
+    status = is_embedded || rendezvous->has_mps ? SERVICE_NONE : service_choose(&request, &service);
     rendezvous->needs_daemon = status == SERVICE_NONE;
     if (status == 0)
         setenv("GRADBUS_SOCKET", service.address, 1);
@@ -218,12 +227,15 @@ int rendezvous_plan(struct rendezvous *rendezvous, const struct launch *launch) 
         .max_restarts = launch->max_restarts,
         .node_count = (uint32_t)MAX(launch->local_nodes, 1),
         .has_local_nodes = launch->local_nodes > 0,
+        .has_mps = launch->has_mps,
         .port_reservation = -1,
     };
     int status = name_job(rendezvous);
-    if (status == 0 && rendezvous->has_local_nodes && environment_text("GRADBUS_COORDINATOR"))
-        return ERROR(GRADBUS_EINVAL, "--local-nodes makes a cluster of its own, and "
-                                     "GRADBUS_COORDINATOR asks for another; drop one of them");
+    if (status == 0 && rendezvous->has_local_nodes && cluster_request_is_in_environment())
+        return ERROR(GRADBUS_EINVAL,
+                     "--local-nodes makes a cluster of its own, and "
+                     "%s asks for another; drop one of them",
+                     environment_text("GRADBUS_ETCD") ? "GRADBUS_ETCD" : "GRADBUS_COORDINATOR");
     return status < 0 || rendezvous->has_local_nodes ? status : find_daemon(rendezvous);
 }
 

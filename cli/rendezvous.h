@@ -14,6 +14,7 @@ struct rendezvous {
     char job[NAME_BYTES];
     uint32_t ranks, node_count, max_restarts;
     bool has_local_nodes;
+    bool has_mps;
     bool needs_daemon;
     int port_reservation;     /* with local nodes, a socket that holds the coordinator's port */
     pid_t daemons[MAX_RANKS]; /* by node: a private daemon that is this process's child, or 0 */

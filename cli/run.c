@@ -5,6 +5,7 @@
 #include "base/rank_set.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "cli/mps.h"
 #include "cli/preload.h"
 #include "cli/rendezvous.h"
 #include "cli/supervisor.h"
@@ -17,6 +18,7 @@ static const char usage[] =
     "\n"
     "  -n, --ranks RANKS     how many processes to start\n"
     "  --local-nodes COUNT   spread them over this many daemons, to rehearse a cluster\n"
+    "  --mps                 give the job an NVIDIA MPS server and a daemon of its own\n"
     "  --preload             take over NCCL, and PyTorch's \"gloo\", in an unmodified program\n"
     "  --restart             start a rank again when it fails\n"
     "  --max-restarts COUNT  with --restart, how often for each rank (default: 10)\n"
@@ -37,6 +39,7 @@ int command_run(int argc, char **argv) {
     const struct flag flags[] = {
         {"ranks", 'n', .integer = &launch.ranks, 1, MAX_RANKS},
         {"local-nodes", .integer = &launch.local_nodes, 1, MAX_RANKS},
+        {"mps", .is_given = &launch.has_mps},
         {"preload", .is_given = &preloads},
         {"restart", .is_given = &restarts},
         {"max-restarts", .integer = &max_restarts, 0, INT32_MAX},
@@ -55,6 +58,13 @@ int command_run(int argc, char **argv) {
         return EXIT_USAGE;
     launch.max_restarts = restarts ? (uint32_t)max_restarts : 0;
     launch.command = argv + optind;
-    int status = preloads ? preload_set_environment() : 0;
-    return status < 0 ? status : supervisor_run(&launch);
+    /* First, so that MPS's own processes do not get the shim. */
+    struct mps mps = {0};
+    int status = launch.has_mps ? mps_start(&mps) : 0;
+    if (status == 0 && preloads)
+        status = preload_set_environment();
+    if (status == 0)
+        status = supervisor_run(&launch);
+    mps_stop(&mps, status != 0);
+    return status;
 }

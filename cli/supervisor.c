@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -39,6 +40,7 @@ struct supervisor {
     struct rank ranks[MAX_RANKS];
     uint32_t running, failures;
     int signals;
+    int finished; /* a file that is empty until a rank has ended with status 0 */
     struct output_queue output_queue;
     struct watchdog watchdog;
     sigset_t first_mask;
@@ -177,8 +179,11 @@ static void on_rank_end(struct supervisor *supervisor, uint32_t index, int statu
     supervisor->running--;
     for (size_t stream = 0; stream < STREAMS; stream++)
         relay_close(&rank->output[stream]);
-    if (status == 0)
+    if (status == 0) {
+        if (supervisor->finished >= 0 && ftruncate(supervisor->finished, 1) < 0)
+            print_message(supervisor, "cannot note that rank %u has finished", index);
         return;
+    }
     if (supervisor->is_stopping || supervisor->failures ||
         rank->restarts == supervisor->launch->max_restarts) {
         record_failure(supervisor, index, pid, status);
@@ -321,6 +326,17 @@ static int take_signals(struct supervisor *supervisor) {
     return supervisor->signals < 0 ? ERROR_SYSTEM(errno, "cannot create a signalfd") : 0;
 }
 
+/* By this a replacement that finds no other rank learns that they have done the work. */
+static int create_finished_file(struct supervisor *supervisor) {
+    supervisor->finished = fd_avoid_streams(memfd_create("gradbus-finished", MFD_CLOEXEC));
+    if (supervisor->finished < 0)
+        return ERROR_SYSTEM(errno, "cannot create a file for the ranks");
+    struct text path = {0};
+    text_append(&path, "/proc/%d/fd/%d", getpid(), supervisor->finished);
+    setenv("GRADBUS_FINISHED", path.chars, 1);
+    return 0;
+}
+
 static int start_all(struct supervisor *supervisor) {
     const struct launch *launch = supervisor->launch;
     struct rlimit *limit = &supervisor->first_descriptor_limit;
@@ -336,6 +352,8 @@ static int start_all(struct supervisor *supervisor) {
         status = watchdog_start(&supervisor->watchdog, (uint32_t)launch->ranks);
     if (status == 0)
         status = rendezvous_open(&supervisor->rendezvous);
+    if (status == 0 && launch->max_restarts)
+        status = create_finished_file(supervisor);
     for (uint32_t rank = 0; status == 0 && rank < launch->ranks; rank++)
         status = start_rank(supervisor, rank);
     return status;
@@ -345,6 +363,7 @@ int supervisor_run(const struct launch *launch) {
     struct supervisor supervisor = {
         .launch = launch,
         .signals = -1,
+        .finished = -1,
         .report_ns = NEVER_NS,
         .terminate_ns = NEVER_NS,
         .kill_ns = NEVER_NS,

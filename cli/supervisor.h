@@ -15,6 +15,7 @@ struct launch {
     uint32_t max_restarts;
     uint64_t grace_ns;
     bool keeps_going, tags_output;
+    bool has_mps; /* its GPU worker is a client only if the launch starts the daemon */
 };
 
 /* Returns the exit status. */

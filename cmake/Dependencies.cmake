@@ -29,6 +29,7 @@ gradbus_need(MICROHTTPD libmicrohttpd>=0.9.71 libmicrohttpd-dev libmicrohttpd-de
 gradbus_need(SYSTEMD libsystemd libsystemd-dev systemd-devel)
 gradbus_need(SODIUM libsodium libsodium-dev libsodium-devel)
 gradbus_need(NCURSES ncursesw libncurses-dev ncurses-devel)
+gradbus_need(CURL libcurl libcurl4-openssl-dev libcurl-devel)
 
 if(missing)
   foreach(list missing missing_on_debian missing_on_fedora)

@@ -20,7 +20,8 @@ endif()
 install(FILES systemd/gradbus.service systemd/gradbus.socket DESTINATION lib/systemd/system)
 install(DIRECTORY systemd/user DESTINATION lib/systemd)
 install(FILES systemd/gradbus.sysusers DESTINATION lib/sysusers.d RENAME gradbus.conf)
-install(FILES systemd/alerts.yml systemd/gradbus.conf DESTINATION ${CMAKE_INSTALL_DATADIR}/gradbus)
+install(FILES systemd/alerts.yml systemd/dashboard.json systemd/gradbus.conf
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/gradbus)
 install(FILES man/gradbus.1 man/gradbus-bench.1 man/gradbus-run.1
         DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES man/gradbus.conf.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)

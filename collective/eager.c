@@ -6,7 +6,7 @@
 static char *input_of(const struct channel_map *map, uint32_t rank, uint64_t sequence,
                       uint64_t bytes) {
     return bytes <= INLINE_BYTES ? ring_entry(map, rank, sequence)->payload
-                                 : map->page->rings[rank].eager[sequence % 2];
+                                 : channel_area(map, rank)->eager[sequence % 2];
 }
 
 void eager_offer(const struct channel_map *map, uint32_t rank, uint64_t sequence,
@@ -32,7 +32,7 @@ void eager_finish(struct operation *operation, const char *send, char *recv) {
     uint64_t block_bytes = call->count * dtype_size(call->dtype);
     uint64_t input_bytes = shape_bytes(call, SEND, operation->ranks);
     uint64_t offset = shape->layout[SEND] == LAYOUT_ALL_CELLS ? self * block_bytes : 0;
-    uint32_t first = shape->root_only[SEND] ? (uint32_t)call->root : 0;
+    uint32_t first = shape->root_only[SEND] ? call->root : 0;
     uint32_t count = shape->root_only[SEND] ? 1 : operation->ranks;
     for (uint32_t rank = first; rank < first + count; rank++) {
         const char *input =

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "collective/operation.h"
+#include "kernels/cpu/copy.h"
 
 enum { EAGER_TOTAL_BYTES = 16 << 10, EAGER_UNSTAGED_BYTES = 2 << 10 };
 
@@ -15,8 +16,11 @@ enum { EAGER_TOTAL_BYTES = 16 << 10, EAGER_UNSTAGED_BYTES = 2 << 10 };
  * comparison where tasks would need none. */
 static inline bool eager_fits(const struct descriptor *call, uint32_t ranks) {
     uint64_t bytes = shape_bytes(call, SEND, ranks);
-    uint64_t limit = call->flags & DESCRIPTOR_STAGED ? EAGER_BYTES : EAGER_UNSTAGED_BYTES;
-    return bytes <= INLINE_BYTES || (bytes <= limit && bytes * ranks <= EAGER_TOTAL_BYTES);
+    if (bytes <= INLINE_BYTES)
+        return true;
+    bool takes_most = (call->flags & DESCRIPTOR_STAGED) || cpu_has_slow_round_trips();
+    return bytes <= (takes_most ? EAGER_BYTES : EAGER_UNSTAGED_BYTES) &&
+           bytes * ranks <= EAGER_TOTAL_BYTES;
 }
 
 /* Call before publishing the descriptor. */

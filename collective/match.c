@@ -11,10 +11,10 @@ enum field {
     FIELD_OP,
     FIELD_ROOT,
     FIELD_MEMORY,
+    FIELD_CAPTURE,
+    FIELD_ENGINE,
     FIELD_TAG
 };
-
-enum { MOST_SIDES = 4 };
 
 struct agreeing_ranks {
     uint64_t value;
@@ -28,8 +28,10 @@ static uint64_t field_value(const struct descriptor *descriptor, enum field fiel
         [FIELD_DTYPE] = descriptor->dtype,
         [FIELD_COUNT] = descriptor->count,
         [FIELD_OP] = descriptor->op,
-        [FIELD_ROOT] = (uint32_t)descriptor->root,
+        [FIELD_ROOT] = descriptor->root,
         [FIELD_MEMORY] = descriptor->tag & TAG_GPU,
+        [FIELD_CAPTURE] = descriptor->purpose == PURPOSE_CAPTURE,
+        [FIELD_ENGINE] = descriptor->engine,
         [FIELD_TAG] = descriptor->tag,
     };
     return values[field];
@@ -57,6 +59,12 @@ static void describe_value(enum field field, uint64_t value, struct text *text) 
         break;
     case FIELD_MEMORY:
         text_append(text, " passed %s memory", value ? "GPU" : "host");
+        break;
+    case FIELD_CAPTURE:
+        text_append(text, value ? " captured it in a CUDA graph" : " called it outside a capture");
+        break;
+    case FIELD_ENGINE:
+        text_append(text, " asked for the GPU engine \"%s\"", gpu_engine_name((unsigned)value));
         break;
     case FIELD_ROOT:
         text_append(text, " passed root %" PRIu64, value);
@@ -96,8 +104,16 @@ static void sort_by_size(struct agreeing_ranks *sides, size_t count) {
     }
 }
 
-void match_explain(const struct descriptor *descriptors, const struct group_page *group_page,
-                   struct text *text) {
+static uint32_t lowest_of(const struct rank_set *ranks) {
+    uint32_t rank = 0;
+    while (!rank_set_has(ranks, rank))
+        rank++;
+    return rank;
+}
+
+struct sides match_explain(const struct descriptor *descriptors,
+                           const struct group_page *group_page, struct text *text) {
+    struct sides found = {0};
     for (enum field field = FIELD_REFUSAL; field <= FIELD_TAG; field++) {
         struct agreeing_ranks sides[MOST_SIDES] = {0};
         size_t count = find_sides(descriptors, group_page->size, field, sides);
@@ -108,11 +124,53 @@ void match_explain(const struct descriptor *descriptors, const struct group_page
             text_append(text, "%s", index ? ", " : "");
             group_page_describe(group_page, &sides[index].ranks, text);
             describe_value(field, sides[index].value, text);
+            found.ranks[found.count++] = lowest_of(&sides[index].ranks);
         }
         if (count > MOST_SIDES)
             text_append(text, ", and others differ again");
-        return;
+        /* Against a refusal, the first rank with a valid call stands for the others. */
+        for (uint32_t rank = 0; found.count == 1 && rank < group_page->size; rank++)
+            if (!(descriptors[rank].flags & DESCRIPTOR_REFUSED))
+                found.ranks[found.count++] = rank;
+        break;
     }
+    return found;
+}
+
+void match_explain_sites(const struct sides *sides, const struct group_page *group_page,
+                         struct text *text) {
+    bool is_first = true;
+    for (size_t index = 0; index < sides->count; index++) {
+        if (!*sides->sites[index].chars)
+            continue;
+        text_append(text, is_first ? "; rank %u called it" : ", rank %u",
+                    group_page_title(group_page, sides->ranks[index]));
+        call_site_append(sides->sites[index], text);
+        is_first = false;
+    }
+}
+
+COLD void match_explain_here(const struct descriptor *descriptors, const struct channel_map *map,
+                             uint64_t sequence, struct text *text) {
+    struct sides sides = match_explain(descriptors, map->group_page, text);
+    for (size_t index = 0; index < sides.count; index++)
+        sides.sites[index] = call_site_of(map, sides.ranks[index], sequence);
+    match_explain_sites(&sides, map->group_page, text);
+}
+
+bool match_explain_replays(const struct descriptor *descriptors,
+                           const struct group_page *group_page, struct text *text) {
+    if (descriptors->recv != REPLAY_MARK)
+        return false;
+    struct rank_set others = {0};
+    for (uint32_t rank = 1; rank < group_page->size; rank++)
+        if (descriptors[rank].send != descriptors->send)
+            rank_set_add(&others, rank);
+    if (!rank_set_count(&others))
+        return false;
+    group_page_describe(group_page, &others, text);
+    text_append(text, " replayed another CUDA graph than rank 0");
+    return true;
 }
 
 NOINLINE void match_name_operation(const struct channel_map *map, uint64_t sequence, uint32_t kind,

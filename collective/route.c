@@ -14,7 +14,7 @@ static bool is_sliced(const struct route *route) {
 
 /* An 8-bit float's partial would saturate and an integer's would wrap, and nothing would show it.
  */
-static bool has_wide_partials(const struct descriptor *call, bool is_wide) {
+bool route_has_wide_partials(const struct descriptor *call, bool is_wide) {
     if (!shapes[call->kind].reduces)
         return false;
     if (dtype_is_integer(call->dtype))
@@ -27,7 +27,7 @@ void route_init(struct route *route, const struct placement *placement,
     uint32_t size = (uint32_t)dtype_size(call->dtype);
     *route = (struct route){
         placement, *call, dtype_count(call->dtype, bytes), size,
-        has_wide_partials(call, is_wide) ? (uint32_t)dtype_wide_size(call->dtype) : size};
+        route_has_wide_partials(call, is_wide) ? (uint32_t)dtype_wide_size(call->dtype) : size};
     uint64_t nodes = placement->nodes;
     uint64_t local_ranks = placement_count(placement, placement->own);
     uint64_t packed = route->count * route->packed_size;
@@ -35,7 +35,9 @@ void route_init(struct route *route, const struct placement *placement,
     uint64_t inbox = nodes * local_ranks * packed;
     if (is_sliced(route)) {
         /* Between two nodes, going directly sends no more. */
-        if (nodes > 2 && (nodes - 1) * packed > DIRECT_BYTES)
+        if (nodes > 2 &&
+            (nodes - 1) * packed >
+                (packed <= ROUTE_MESSAGE_COST_BYTES ? ROUTE_MOST_DIRECT_BYTES : DIRECT_BYTES))
             route->piece_count = round_up(divide_up(route->count, nodes), PIECE_UNIT);
         outbox = packed;
         inbox = nodes * (route->piece_count ? route->piece_count * route->packed_size : packed);
@@ -49,10 +51,14 @@ void route_init(struct route *route, const struct placement *placement,
     route->scratch_bytes = route->spread + (route->piece_count ? bytes : 0);
 }
 
-uint64_t route_largest_message(const struct route *route) {
-    uint64_t local_ranks = is_sliced(route) ? 1 : route->placement->most_local;
-    return route->count * route->packed_size * local_ranks *
-           (route->call.kind == KIND_ALLTOALL ? local_ranks : 1);
+void route_use_outbox(struct route *route, char *outbox) {
+    route->outbox = outbox;
+    route->scratch_bytes = route->spread - route->inbox;
+    route->inbox = 0;
+}
+
+static char *outbox_of(const struct route *route) {
+    return route->outbox ? route->outbox : route->scratch;
 }
 
 static bool node_uses(const struct route *route, enum side side, uint32_t node) {
@@ -96,7 +102,38 @@ static char *arrival(const struct route *route, uint32_t from) {
         offset = route->inbox + (uint64_t)placement->first[from] *
                                     placement_count(placement, placement->own) * route->count *
                                     route->size;
-    return route->scratch + offset;
+    return (from == placement->own ? outbox_of(route) : route->scratch) + offset;
+}
+
+/* In elements. */
+static uint64_t contribution_count(const struct route *route, uint64_t local_ranks) {
+    if (is_sliced(route))
+        return route->count;
+    if (shapes[route->call.kind].layout[SEND] == LAYOUT_OWN_CELL)
+        return route->count * local_ranks;
+    return route->count * route->placement->ranks *
+           (route->call.kind == KIND_ALLTOALL ? local_ranks : 1);
+}
+
+struct contribution route_contribution(const struct route *route, uint32_t node) {
+    if (!node_uses(route, SEND, node))
+        return (struct contribution){0};
+    bool is_own_cell = shapes[route->call.kind].layout[SEND] == LAYOUT_OWN_CELL;
+    return (struct contribution){
+        is_own_cell ? route->placement->first[node] * route->count * route->packed_size : 0,
+        contribution_count(route, placement_count(route->placement, node)) * route->packed_size};
+}
+
+uint64_t route_largest_contribution(const struct route *route) {
+    return contribution_count(route, route->placement->most_local) * route->packed_size;
+}
+
+void route_take_contribution(const struct route *route, uint32_t node, const char *data) {
+    struct element_range part = outbox_part(route, node, route->placement->own);
+    if (part.length)
+        memcpy(arrival(route, node),
+               data + (part.offset * route->packed_size - route_contribution(route, node).offset),
+               part.length * route->packed_size);
 }
 
 static struct task copy_task(const struct route *route, struct carrier *carrier, const char *from) {
@@ -106,21 +143,31 @@ static struct task copy_task(const struct route *route, struct carrier *carrier,
 }
 
 /* A narrow partial of an average is made smaller before it is rounded, lest it overflow. */
-static bool divides_early(const struct route *route) {
-    double factor = shape_factor(&route->call);
-    return dtype_is_narrow_float(route->call.dtype) && route->packed_size == route->size &&
-           factor > -1 && factor < 1;
+static bool divides_early(const struct descriptor *call, bool has_wide_partials) {
+    double factor = shape_factor(call);
+    return dtype_is_narrow_float(call->dtype) && !has_wide_partials && factor > -1 && factor < 1;
+}
+
+/* Makes the operation's task the first or the second of its two reductions. */
+static struct task split_task(struct task task, const struct descriptor *call, uint32_t ranks,
+                              bool has_wide_partials, bool is_first) {
+    task.divisor = ranks;
+    if (task.op == GRADBUS_AVG && divides_early(call, has_wide_partials) != is_first)
+        task.op = GRADBUS_SUM;
+    if (has_wide_partials)
+        task.conversion = is_first ? TASK_TO_WIDE : TASK_FROM_WIDE;
+    return task;
 }
 
 static struct task reduce_task(const struct route *route, struct carrier *carrier, bool is_first) {
-    struct task task =
-        shape_task(&route->call, route->count, carrier->sources, carrier->destinations);
-    task.divisor = route->placement->ranks;
-    if (task.op == GRADBUS_AVG && divides_early(route) != is_first)
-        task.op = GRADBUS_SUM;
-    if (route->packed_size != route->size)
-        task.conversion = is_first ? TASK_TO_WIDE : TASK_FROM_WIDE;
-    return task;
+    return split_task(
+        shape_task(&route->call, route->count, carrier->sources, carrier->destinations),
+        &route->call, route->placement->ranks, route->packed_size != route->size, is_first);
+}
+
+struct task route_packing_task(const struct descriptor *call, uint32_t ranks, uint64_t count,
+                               const char *const *sources, char *const *destinations) {
+    return split_task(shape_task(call, count, sources, destinations), call, ranks, false, true);
 }
 
 static void run_into(struct carrier *carrier, struct task task, char *to) {
@@ -166,16 +213,24 @@ static void pack(const struct route *route, struct carrier *carrier) {
         pack_cell(route, carrier, route->placement->by_node[position], position);
 }
 
-static void exchange(const struct route *route, struct carrier *carrier) {
-    const struct placement *placement = route->placement;
-    uint64_t size = route->packed_size;
-    FOR_EACH_OTHER_NODE (node, placement)
+void route_post_receives(const struct route *route, struct carrier *carrier) {
+    FOR_EACH_OTHER_NODE (node, route->placement)
         carrier->receive(carrier, node, arrival(route, node),
-                         outbox_part(route, node, placement->own).length * size);
-    FOR_EACH_OTHER_NODE (node, placement) {
-        struct element_range part = outbox_part(route, placement->own, node);
-        carrier->send(carrier, node, route->scratch + part.offset * size, part.length * size);
+                         outbox_part(route, node, route->placement->own).length *
+                             route->packed_size);
+}
+
+void route_post_sends(const struct route *route, struct carrier *carrier) {
+    FOR_EACH_OTHER_NODE (node, route->placement) {
+        struct element_range part = outbox_part(route, route->placement->own, node);
+        carrier->send(carrier, node, outbox_of(route) + part.offset * route->packed_size,
+                      part.length * route->packed_size);
     }
+}
+
+static void exchange(const struct route *route, struct carrier *carrier) {
+    route_post_receives(route, carrier);
+    route_post_sends(route, carrier);
 }
 
 /* Combines what every node sent for this one, from that element on. */
@@ -187,9 +242,10 @@ static struct task combination(const struct route *route, struct carrier *carrie
     return task;
 }
 
-/* A broadcast's pieces stay in the outbox. */
+/* A broadcast's pieces stay in the outbox, and so do those that are delivered there. */
 static char *spread_area(const struct route *route) {
-    return route->scratch + (shapes[route->call.kind].reduces ? route->spread : 0);
+    return shapes[route->call.kind].reduces && !route->outbox ? route->scratch + route->spread
+                                                              : outbox_of(route);
 }
 
 static void combine(const struct route *route, struct carrier *carrier) {
@@ -222,6 +278,10 @@ static void spread(const struct route *route, struct carrier *carrier) {
 static void deliver_to_all(const struct route *route, struct carrier *carrier, struct task task,
                            uint32_t cell) {
     const struct placement *placement = route->placement;
+    if (route->outbox) {
+        run_into(carrier, task, route->outbox);
+        return;
+    }
     for (uint32_t local_rank = 0; local_rank < placement_count(placement, placement->own);
          local_rank++)
         if (shape_uses(&route->call, RECV, placement_rank(placement, placement->own, local_rank)))

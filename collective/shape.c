@@ -51,7 +51,7 @@ enum refusal shape_check(const struct descriptor *descriptor, uint32_t ranks) {
     if (descriptor->op >= OP_COUNT && descriptor->op != OP_WEIGHTED_SUM &&
         !(shape_is_scaled(descriptor) && descriptor->dtype <= GRADBUS_F64))
         return REFUSAL_OP;
-    if ((uint32_t)descriptor->root >= ranks)
+    if (descriptor->root >= ranks)
         return REFUSAL_ROOT;
     if (descriptor->count <= MAX_BUFFER_BYTES / MAX_RANKS / sizeof(uint64_t))
         return REFUSAL_NONE;

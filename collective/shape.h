@@ -78,7 +78,7 @@ enum refusal shape_check(const struct descriptor *descriptor, uint32_t ranks);
 
 static inline bool shape_uses(const struct descriptor *descriptor, enum side side, uint32_t rank) {
     const struct shape *shape = &shapes[descriptor->kind];
-    bool is_root = rank == (uint32_t)descriptor->root;
+    bool is_root = rank == descriptor->root;
     if (descriptor->kind == KIND_TRANSFER)
         return is_root == (side == SEND);
     return shape->layout[side] != LAYOUT_NONE && (!shape->root_only[side] || is_root);

@@ -9,6 +9,9 @@
 
 struct staging {
     uint64_t filled, drained; /* rounds */
+    /* Only between nodes: see assist.h. */
+    uint64_t packed;
+    enum { OFFER_OPEN, OFFER_TAKEN, OFFER_DECLINED } offer;
 };
 
 /* Fills up to `rounds` rounds before the rank publishes its descriptor, which saves the others a

@@ -1,5 +1,7 @@
 #include "collective/stall.h"
 
+#include "collective/direct.h"
+
 static bool find_absent(const struct operation *operation, bool is_held, struct rank_set *blamed) {
     for (uint32_t rank = 0; rank < operation->ranks; rank++)
         if (!ring_entry_holds(operation_entry(operation, rank), operation->sequence) &&
@@ -27,12 +29,16 @@ static uint64_t read_staged(const struct operation *operation, uint32_t rank) {
 uint64_t stall_fingerprint(const struct operation *operation) {
     uint64_t sum = 0;
     for (uint32_t rank = 0; rank < operation->ranks; rank++)
-        sum += read_lane(operation, rank) + read_staged(operation, rank);
+        sum +=
+            read_lane(operation, rank) + read_staged(operation, rank) +
+            atomic_load_explicit(&operation_entry(operation, rank)->direct, memory_order_relaxed);
     return sum;
 }
 
 /* Later rounds wait for the first unfinished one, so only that one shows who is at fault. */
 void stall_blame_workers(const struct operation *operation, struct rank_set *blamed) {
+    if (direct_blame(operation, blamed))
+        return;
     uint64_t round = operation->plan.rounds;
     for (uint32_t lane = 0; lane < operation->plan.lanes; lane++)
         round = MIN(round, lane_rounds_done(read_lane(operation, lane), operation->sequence));
@@ -107,7 +113,11 @@ void stall_explain_gpu(const struct operation *operation, struct signal_page *si
     *blamed = (struct rank_set){0};
     stall_blame_streams(operation, signals, blamed);
     if (!rank_set_count(blamed)) {
-        text_append(text, "%sthe job's GPU worker to run it", signals ? "" : "a CUDA stream or ");
+        if (descriptor_is_gated(operation->descriptors))
+            text_append(text, "the ranks' GPUs to finish it");
+        else
+            text_append(text, "%sthe job's GPU worker to run it",
+                        signals ? "" : "a CUDA stream or ");
         return;
     }
     text_append(text, "the CUDA stream of ");

@@ -6,7 +6,7 @@
 /* Where a rank's cell is staged in that round. Its input is later overwritten by its output. */
 static inline char *tasks_staging(const struct operation *operation, uint32_t rank, uint32_t cell,
                                   uint64_t round) {
-    return operation->map->page->rings[rank].staging[round % STAGING_SLOTS] +
+    return channel_area(operation->map, rank)->staging[round % STAGING_SLOTS] +
            cell * operation->plan.piece_bytes;
 }
 

@@ -6,7 +6,7 @@ if(NOT GRADBUS_HAS_CUDA)
   return()
 endif()
 
-target_sources(gpu_worker PRIVATE chunk.c device.c internode_channel.c memory.c rounds.c turns.c
+target_sources(gpu_worker PRIVATE chunk.c device.c host_relay.c internode_channel.c memory.c rounds.c turns.c
                weighted_sums.c worker.c worker_channel.c)
 target_link_libraries(gpu_worker PUBLIC cuda_kernels)
 if(NCCL_INCLUDE_DIR)

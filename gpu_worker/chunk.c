@@ -226,6 +226,30 @@ int chunk_enqueue(const struct chunk *chunk, const struct chunk_setup *setup,
     return status;
 }
 
+struct message_lister {
+    struct carrier carrier;
+    struct host_relay *relay;
+};
+
+static void list_send(struct carrier *carrier, uint32_t node, const char *data, uint64_t bytes) {
+    CONTAINER_OF(carrier, struct message_lister, carrier)->relay->messages[PARCEL_OUT][node] =
+        (struct relayed_message){(char *)data, bytes};
+}
+
+static void list_receive(struct carrier *carrier, uint32_t node, char *data, uint64_t bytes) {
+    struct relayed_message *message =
+        &CONTAINER_OF(carrier, struct message_lister, carrier)->relay->messages[PARCEL_IN][node];
+    message->data = data;
+    message->bytes = bytes;
+}
+
+void chunk_list_messages(const struct chunk *chunk, enum route_step step,
+                         struct host_relay *relay) {
+    struct message_lister lister = {{.send = list_send, .receive = list_receive}, relay};
+    host_relay_begin(relay, chunk->slices->device);
+    route_take(&chunk->slices->route, step, &lister.carrier);
+}
+
 int chunk_record_events(const struct chunk *chunk, bool on_network) {
     for (const struct slice *slice = chunk->slices; slice < chunk->slices + chunk->slice_count;
          slice++) {

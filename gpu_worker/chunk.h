@@ -3,6 +3,7 @@
 #pragma once
 
 #include "collective/route.h"
+#include "gpu_worker/host_relay.h"
 #include "gpu_worker/nccl_communicators.h"
 #include "gpu_worker/rounds.h"
 
@@ -45,6 +46,8 @@ int chunk_enqueue(const struct chunk *chunk, const struct chunk_setup *setup, en
 int chunk_enqueue_slice(const struct chunk *chunk, const struct chunk_setup *setup,
                         enum route_step step, uint32_t rail,
                         struct nccl_communicators *communicators);
+/* Gives the relay the messages of a step that uses the network. There must be only one slice. */
+void chunk_list_messages(const struct chunk *chunk, enum route_step step, struct host_relay *relay);
 /* Records each slice's event, on its device's own stream or on its network stream. */
 int chunk_record_events(const struct chunk *chunk, bool on_network);
 /* Returns 1 once all those events have completed, 0 before, or a fault. */

@@ -35,6 +35,7 @@ struct internode_channel {
     struct gpu_mailbox *mailbox;
     uint64_t asked;
     struct nccl_communicators *communicators;
+    struct host_relay relay; /* in their place, if it has parcels */
     struct turn turn;
 
     struct chunk_setup setup;
@@ -82,6 +83,12 @@ int internode_channel_new(struct worker_channel *channel, const struct order_mes
     internode->turn =
         (struct turn){.group_id = communicators->group_id, .channel = channel->map.index};
     internode->setup = (struct chunk_setup){&channel->round, order->channel.options};
+    if (order->channel.avoids_nccl) {
+        internode->relay.nodes = internode->placement.nodes;
+        internode->relay.parcels = parcels_of(internode->mailbox, internode->placement.nodes);
+        /* Which leaves only sends and receives. */
+        internode->setup.options |= GRADBUS_JOIN_REPRODUCIBLE;
+    }
     channel->round.placement = &internode->placement;
     *created = internode;
     return 0;
@@ -129,7 +136,7 @@ static bool is_answered(const struct internode_channel *internode) {
 
 static int offer_gpus(struct internode_channel *internode) {
     struct round *round = &internode->channel->round;
-    int status = nccl_communicators_load();
+    int status = internode->relay.parcels ? 0 : nccl_communicators_load();
     if (status == 0)
         status = round_bind(round);
     if (status != 0)
@@ -148,7 +155,7 @@ static int plan_rails(struct internode_channel *internode) {
     internode->setup.rails = MIN(own, (uint32_t)MAX_RAILS);
     internode->layout = HASH_SEED;
     for (uint32_t node = 0; node < internode->placement.nodes; node++) {
-        if (all[node].words[0] != own)
+        if (all[node].words[0] != own || internode->relay.parcels)
             internode->setup.rails = 1;
         internode->layout = hash_bytes(internode->layout, all[node].words, sizeof all->words) | 1;
     }
@@ -201,9 +208,43 @@ static int launch_next_rail(struct internode_channel *internode, const struct ch
     return status < 0 ? status : 1;
 }
 
+static int end_exchange(struct internode_channel *internode) {
+    turns_end(&internode->turn);
+    internode->exchanged++;
+    internode->phase = PHASE_AWAITS_PACKING;
+    return 1;
+}
+
+static int relay_parcel(struct internode_channel *internode, enum phase phase) {
+    bool has_more = exit_on_fault(host_relay_pack(&internode->relay));
+    return ask_nodes(internode, phase, has_more, 0, 0);
+}
+
+/* Every node goes on for as long as any has parcels left. */
+static int continue_relay(struct internode_channel *internode, const struct chunk *chunk) {
+    if (internode->phase == PHASE_FINISHING)
+        return exit_on_fault(chunk_has_finished(chunk)) ? end_exchange(internode) : 0;
+    exit_on_fault(host_relay_unpack(&internode->relay));
+    for (uint32_t node = 0; node < internode->placement.nodes; node++)
+        if (internode->mailbox->all[node].words[0])
+            return relay_parcel(internode, internode->phase);
+    if (internode->phase == PHASE_EXCHANGING && chunk_has_spread_step(chunk, &internode->setup)) {
+        exit_on_fault(chunk_enqueue(chunk, &internode->setup, ROUTE_COMBINE));
+        chunk_list_messages(chunk, ROUTE_SPREAD, &internode->relay);
+        return relay_parcel(internode, PHASE_SPREADING);
+    }
+    exit_on_fault(chunk_record_events(chunk, true));
+    internode->phase = PHASE_FINISHING;
+    return 1;
+}
+
 /* All nodes take their turns in the same order, so all find the same set of communicators here. */
 static int begin_exchange(struct internode_channel *internode, const struct chunk *chunk) {
     struct nccl_communicators *communicators = internode->communicators;
+    if (internode->relay.parcels) {
+        chunk_list_messages(chunk, ROUTE_EXCHANGE, &internode->relay);
+        return relay_parcel(internode, PHASE_EXCHANGING);
+    }
     if (communicators->layout == internode->layout)
         return launch_next_rail(internode, chunk, PHASE_EXCHANGING);
     uint32_t ids = internode->placement.own == 0 ? internode->setup.rails : 0;
@@ -257,12 +298,7 @@ static int continue_exchange(struct internode_channel *internode, const struct c
         return 0;
     /* A kernel may also end because of an error. */
     is_launched = nccl_communicators_poll(internode->communicators);
-    if (is_launched <= 0)
-        return is_launched;
-    turns_end(&internode->turn);
-    internode->exchanged++;
-    internode->phase = PHASE_AWAITS_PACKING;
-    return 1;
+    return is_launched <= 0 ? is_launched : end_exchange(internode);
 }
 
 static int advance_exchange(struct internode_channel *internode) {
@@ -293,7 +329,8 @@ static int advance_exchange(struct internode_channel *internode) {
     case PHASE_ASKED_FOR_IDS:
         return rebuild_communicators(internode);
     default:
-        return continue_exchange(internode, chunk);
+        return internode->relay.parcels ? continue_relay(internode, chunk)
+                                        : continue_exchange(internode, chunk);
     }
 }
 

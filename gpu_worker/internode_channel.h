@@ -1,9 +1,9 @@
 /* Runs a worker channel's operations in a group that spans nodes.
  *
- * A round is packed into scratch, exchanged through NCCL when its turn has come, and delivered to
- * the ranks. Two rounds are under way at once, so packing and delivery overlap with the network.
- * NCCL touches only scratch, on streams of its own, so a stuck exchange holds up no rank's
- * memory. */
+ * A round is packed into scratch, exchanged through NCCL or the host when its turn has come, and
+ * delivered to the ranks. Two rounds are under way at once, so packing and delivery overlap with
+ * the network. NCCL touches only scratch, on streams of its own, so a stuck exchange holds up no
+ * rank's memory. */
 #pragma once
 
 #include "gpu_worker/worker_channel.h"

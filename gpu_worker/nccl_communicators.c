@@ -1,5 +1,6 @@
 #include "gpu_worker/nccl_communicators.h"
 
+#include "base/nccl_library.h"
 #include "base/nccl_types.h"
 #include "base/symbol.h"
 
@@ -37,20 +38,16 @@ int nccl_communicators_load(void) {
     static bool is_loaded;
     if (is_loaded)
         return 0;
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return ERROR(GRADBUS_EUNSUPPORTED,
-                     "GPUs on several nodes need NCCL on the daemon's library path: %s", dlerror());
-    if (dlsym(library, "gradbus_connect"))
-        return ERROR(GRADBUS_EUNSUPPORTED, "the daemon's libnccl.so.2 is gradbus's own shim; take "
-                                           "that off the daemon's library path");
+    struct nccl_library library;
+    int status = nccl_library_open(&library);
+    if (status < 0)
+        return ERROR(status, "GPUs on several nodes need NCCL in the daemon, but %s", error_text());
     const char *missing = NULL;
-#define FIND(name) nccl.name = (__typeof__(nccl.name))symbol_find(library, #name, &missing);
+#define FIND(name) nccl.name = (__typeof__(nccl.name))symbol_find(library.handle, #name, &missing);
     NCCL_FUNCTIONS(FIND)
     is_loaded = !missing;
-    return missing
-               ? ERROR(GRADBUS_EUNSUPPORTED, "the daemon's NCCL is too old: it lacks %s", missing)
-               : 0;
+    return missing ? ERROR(GRADBUS_EUNSUPPORTED, "the daemon's %s lacks %s", library.path, missing)
+                   : 0;
 }
 
 int nccl_communicators_make_ids(struct notice *notice, uint32_t rails) {
@@ -90,6 +87,8 @@ int nccl_communicators_build(struct nccl_communicators *communicators, const str
         ncclUniqueId id;
         memcpy(&id, ids->rail_ids[rail], sizeof id);
         configs[rail] = (ncclConfig_t)NCCL_CONFIG_INITIALIZER;
+        /* This costs a thread in NCCL for each launch. But a blocking launch that connects to a
+         * dead node never returns, and NCCL forbids an abort while a thread is inside it. */
         configs[rail].blocking = 0;
         ON_RAIL(communicators, rail, ncclCommInitRankConfig, &communicators->by_rail[rail],
                 (int)nodes, id, (int)own, &configs[rail]);

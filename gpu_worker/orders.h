@@ -51,6 +51,7 @@ struct order_message {
             /* The rest is set only if the group spans nodes. */
             uint64_t group_id;
             uint32_t options;
+            bool avoids_nccl;
             struct placement placement;
         } channel;
         struct {

@@ -37,9 +37,9 @@ int worker_channel_open(struct list *channels, const struct order_message *order
     list_append(channels, &channel->link);
     uint32_t ranks = order->channel.ranks;
     uint32_t nodes = order->channel.placement.nodes;
-    const size_t bytes[WORKER_CHANNEL_SEGMENTS] = {group_page_bytes(ranks), channel_bytes(ranks),
-                                                   signals_bytes(ranks) +
-                                                       (nodes ? gpu_mailbox_bytes(nodes) : 0)};
+    const size_t bytes[WORKER_CHANNEL_SEGMENTS] = {
+        group_page_bytes(ranks), channel_bytes(ranks),
+        signals_bytes(ranks) + (nodes ? gpu_mailbox_bytes(nodes, order->channel.avoids_nccl) : 0)};
     int status = 0;
     for (int index = 0; index < WORKER_CHANNEL_SEGMENTS && status == 0; index++)
         status = segment_attach(&channel->segments[index], fds->fds[index], bytes[index]);
@@ -116,7 +116,7 @@ static enum worker_channel_state gather_operation(struct worker_channel *channel
         return verdict ? pass_mismatch(channel) : WORKER_CHANNEL_AWAITS_GPU;
     const struct descriptor *call = operation->descriptors;
     /* Between nodes, the proxy handles operations with no data. */
-    if (channel->internode && !call->count)
+    if (descriptor_is_gated(call) || (channel->internode && !call->count))
         return move_to(channel, operation->sequence + 1);
     uint32_t ranks = channel->internode ? channel->round.placement->ranks : operation->ranks;
     enum refusal refusal = shape_check(call, ranks);

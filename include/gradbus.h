@@ -87,6 +87,22 @@ void gradbus_interrupt_if(int (*interrupts)(void *context), void *context);
  * as told to the program, and releases no CUDA stream. */
 void gradbus_keep_streams_held(int keeps);
 
+/* Call sites. Errors and the monitor say where each call was made. A program need do nothing for
+ * that: these are for wrappers and for other languages, whose callers are elsewhere. */
+
+/* Until it is called with NULL, this thread's calls count as made where that address returns to. */
+void gradbus_call_from(const void *return_address);
+/* The number, never 0, of a site such as "train.py:88". NULL gives that of an unknown site. */
+uint32_t gradbus_site(const char *text);
+/* Runs in the thread of each call, and must not block. Returns such a number, or 0 for a C caller.
+ */
+typedef uint32_t (*gradbus_site_finder)(void);
+/* Runs in a thread of the library's when others wait for this process. Writes where the program is
+ * and then its frames, the innermost first, a line for each. Returns that thread's id, or 0. */
+typedef int (*gradbus_stack_reader)(char *text, size_t capacity, int *awaits_gpu);
+/* For the whole process, before it connects. Either may be NULL. */
+void gradbus_locate_with(gradbus_site_finder find_site, gradbus_stack_reader read_stack);
+
 /* Connecting */
 
 #define GRADBUS_CONNECT_NO_ASSIST 0x1u /* as GRADBUS_ASSIST=0 */
@@ -159,6 +175,11 @@ typedef struct gradbus_call {
 int gradbus_test(gradbus_request *request, int *done);
 /* Returns the outcome. The request is gone afterwards. */
 int gradbus_wait(gradbus_request *request);
+/* For an event loop. It stores the client's one descriptor, which is readable while any request
+ * that was passed here has ended and is not yet gone, and now and then for a join, split or shrink
+ * that has not. Poll it and then test those requests; do not read or close it. It lasts until the
+ * client has disconnected and its requests are gone. */
+int gradbus_watch(gradbus_request *request, int *fd);
 
 /* Makes the channel's own stream wait for the work that is now on the call's stream. */
 int gradbus_sync_compute(gradbus_group *group, const gradbus_call *call);

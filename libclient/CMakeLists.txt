@@ -1,17 +1,26 @@
 add_library(gradbus SHARED conn/connection.c conn/discovery.c memory/buffers.c)
-target_sources(gradbus PRIVATE core/channel.c core/client.c core/footprints.c core/group.c
-               core/hazards.c core/hold.c core/internode.c core/interruption.c
-               core/progress.c core/streams.c core/watchdog.c)
+target_sources(gradbus PRIVATE core/channel.c core/client.c core/completions.c core/footprints.c
+               core/group.c core/hazards.c core/hold.c core/internode.c core/interruption.c
+               core/progress.c core/replays.c core/responder.c core/sites.c core/sleep.c
+               core/streams.c core/watchdog.c)
 target_sources(gradbus PRIVATE api/about.c api/allocation.c api/batch.c api/client.c
-               api/collectives.c api/group.c api/new_group.c api/options.c api/request.c
-               api/sync.c api/transfer.c)
+               api/collectives.c api/gpu_engine.c api/gpu_set_up.c api/group.c api/new_group.c
+               api/options.c api/request.c api/sync.c api/transfer.c)
 target_sources(gradbus PRIVATE set/broadcast.c set/catalogue.c set/commit.c set/fetch.c set/launch.c
                set/layout.c set/poll.c set/set.c set/shaped.c set/step.c)
 target_sources(gradbus PRIVATE elastic/accumulator.c elastic/events.c elastic/membership.c
                elastic/rounds.c elastic/session.c elastic/standing.c elastic/state.c)
 if(GRADBUS_HAS_CUDA)
-  target_sources(gradbus PRIVATE gpu/accumulator.c gpu/enqueue.c gpu/memory.c gpu/ordering.c
-                 gpu/port.c gpu/stream_marker.c)
+  target_sources(gradbus PRIVATE gpu/accumulator.c gpu/capture.c gpu/enqueue.c gpu/gate.c
+                 gpu/memory.c gpu/nccl_engine.c gpu/ordering.c gpu/peer_blocks.c gpu/port.c
+                 gpu/ranks_engine.c gpu/stream_marker.c)
+  target_link_libraries(gradbus PRIVATE gate_fatbin)
+  if(NCCL_INCLUDE_DIR)
+    target_sources(gradbus PRIVATE gpu/nccl_communicator.c)
+    target_include_directories(gradbus SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  else()
+    target_sources(gradbus PRIVATE gpu/nccl_communicator_off.c)
+  endif()
 else()
   target_sources(gradbus PRIVATE gpu/off.c)
 endif()

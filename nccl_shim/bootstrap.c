@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "nccl_shim/result.h"
+#include "proto/cluster_request.h"
 #include "proto/lookup/identity.h"
 #include "proto/lookup/service.h"
 
@@ -94,7 +95,7 @@ static int enter(const struct bootstrap *wanted, struct bootstrap **entered) {
 
 /* SERVICE_NONE if nothing says where the ranks' daemons are. */
 static int find_daemons(bool is_local, uint64_t *sole_daemon) {
-    if (is_local || identity_is_on_one_machine() || environment_text("GRADBUS_COORDINATOR"))
+    if (is_local || identity_is_on_one_machine() || cluster_request_is_in_environment())
         return 0;
     int is_embedded = 0;
     environment_switch("GRADBUS_EMBEDDED", &is_embedded);
@@ -176,12 +177,14 @@ int bootstrap_read_id(const struct nccl_id *given, int rank, int size, struct bo
     memcpy(&id, given, sizeof id);
     struct bootstrap wanted = {.sole_daemon = id.sole_daemon};
     int status = 0;
-    const char *asked = environment_text("GRADBUS_COORDINATOR");
-    if (asked && (id.kind == ID_OF_MAKER || (id.kind == ID_OF_JOB && id.sole_daemon)))
+    char asked[ERROR_TEXT_BYTES] = "";
+    cluster_request_read_environment(asked, sizeof asked);
+    if (*asked && (id.kind == ID_OF_MAKER || (id.kind == ID_OF_JOB && id.sole_daemon)))
         status = ERROR(GRADBUS_EINVAL,
-                       "this rank asks for the cluster of the coordinator %s, and the unique id's "
-                       "maker did not; give all ranks the same GRADBUS_COORDINATOR",
-                       asked);
+                       "this rank asks for the cluster %s%s, and the unique id's "
+                       "maker did not; give all ranks the same %s",
+                       cluster_request_is_for_etcd(asked) ? "" : "of the coordinator ", asked,
+                       cluster_request_variable(asked));
     else if (id.kind == ID_OF_JOB)
         text_copy(wanted.access.job, id.job, sizeof id.job);
     else if (id.kind == ID_OF_MAKER)

@@ -14,6 +14,7 @@ struct invocation {
     gradbus_dtype dtype;
     gradbus_op op;
     uint64_t weight;
+    bool is_captured;
     gradbus_call call;
 };
 
@@ -30,6 +31,13 @@ static struct multiplier *find_multiplier(const struct communicator *communicato
     return index < communicator->multiplier_count && communicator->multipliers[index].exists
                ? &communicator->multipliers[index]
                : NULL;
+}
+
+static int refuse_capture(const char *what) {
+    return ERROR(GRADBUS_EUNSUPPORTED,
+                 "the stream is being captured, and a CUDA graph cannot hold %s; make the call "
+                 "outside the capture",
+                 what);
 }
 
 static int read_op(struct invocation *self, int op, int dtype, void *stream) {
@@ -50,6 +58,8 @@ static int read_op(struct invocation *self, int op, int dtype, void *stream) {
     /* The stream may have yet to write the scalar, in pinned host memory too. */
     if (!multiplier.address || !(self->call.flags || device_holds(multiplier.address)))
         return 0;
+    if (self->is_captured)
+        return refuse_capture("a sum whose scalar is on the device, since the host reads that");
     self->call.weight = &self->weight;
     return device_read(self->communicator->device, &self->weight, multiplier.address,
                        gradbus_dtype_size(self->dtype), stream);
@@ -71,8 +81,12 @@ static int begin(struct invocation *self, struct communicator *communicator, con
         return ERROR(GRADBUS_EUNSUPPORTED, "the communicator has been revoked");
     if (count ? device_holds(used) : device_is_active())
         self->call.flags = GRADBUS_CALL_STREAM;
-    else if (device_is_active())
-        status = device_await(stream);
+    bool must_await = !self->call.flags && device_is_active();
+    self->is_captured = (self->call.flags || must_await) && device_is_capturing(stream);
+    if (must_await)
+        status = self->is_captured ? refuse_capture("a call on host memory") : device_await(stream);
+    if (self->is_captured)
+        communicator->has_graphs = true;
     if (status == 0)
         status = read_op(self, op, dtype, stream);
     if (status == 0 && self->call.batch)
@@ -84,6 +98,7 @@ static int begin(struct invocation *self, struct communicator *communicator, con
 }
 
 static nccl_result end(const struct invocation *self, int status) {
+    gradbus_call_from(NULL);
     if (self->communicator) {
         communicator_note(self->communicator, status);
         communicator_release(self->communicator);
@@ -95,6 +110,7 @@ static nccl_result end(const struct invocation *self, int status) {
 #define INVOKE(function, used, op, ...)                                      \
     struct invocation self;                                                  \
     int status = begin(&self, communicator, used, count, dtype, op, stream); \
+    gradbus_call_from(__builtin_return_address(0));                          \
     return end(&self, status < 0 ? status : relay(function(self.group, __VA_ARGS__, &self.call)))
 
 #define BUFFERS const void *send, void *recv, size_t count, int dtype

@@ -7,6 +7,7 @@
 
 #include "base/environment.h"
 #include "base/thread.h"
+#include "nccl_shim/device.h"
 
 #define MAGIC UINT64_C(0x7375626461726721)
 
@@ -116,6 +117,32 @@ int communicator_outcome(struct communicator *communicator, bool waits) {
     status = communicator->is_revoked ? 0 : kept(communicator);
     pthread_mutex_unlock(&communicator->lock);
     return status;
+}
+
+static void *await_gpu(void *communicator) {
+    device_await_all(((const struct communicator *)communicator)->device);
+    return NULL;
+}
+
+/* The library knows only of the replays that have begun, and leaving would cut the rest short. A
+ * failed one holds its stream until this thread has asked, so another thread waits for the GPU. */
+static int await_replays(struct communicator *communicator) {
+    pthread_t thread;
+    int status = thread_start(&thread, "gradbus", await_gpu, communicator);
+    while (status == 0 && pthread_tryjoin_np(thread, NULL) != 0) {
+        status = communicator_outcome(communicator, false);
+        if (status < 0)
+            pthread_detach(thread);
+        usleep(POLL_US);
+    }
+    return status;
+}
+
+int communicator_finish(struct communicator *communicator) {
+    int status = communicator->has_graphs && !communicator->is_revoked && !communicator->failure
+                     ? await_replays(communicator)
+                     : 0;
+    return status < 0 ? status : communicator_outcome(communicator, true);
 }
 
 static _Thread_local bool has_communicated;

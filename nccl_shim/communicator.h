@@ -21,7 +21,7 @@ struct communicator {
     int device;
     struct list link;
     _Atomic int users;
-    atomic_bool is_ended, is_revoked;
+    atomic_bool is_ended, is_revoked, has_graphs;
 
     pthread_mutex_t lock; /* for the rest */
     gradbus_request *forming;
@@ -50,6 +50,8 @@ int communicator_enter(struct communicator *communicator);
 int communicator_note(struct communicator *communicator, int status);
 /* The first failure of its calls, those on streams included. */
 int communicator_outcome(struct communicator *communicator, bool waits);
+/* The same after waiting for them, and for the replays that are queued on its GPU. */
+int communicator_finish(struct communicator *communicator);
 /* The same without waiting. It releases held streams only for a thread that has been noted as one
  * that makes collectives or transfers. */
 int communicator_poll(struct communicator *communicator);

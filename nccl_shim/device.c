@@ -29,6 +29,21 @@ bool device_holds(const void *address) {
     return type == CU_MEMORYTYPE_DEVICE || is_managed;
 }
 
+bool device_is_capturing(void *stream) {
+    CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
+    return stream && driver.cuStreamIsCapturing(stream, &state) == CUDA_SUCCESS &&
+           state != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void device_await_all(int ordinal) {
+    const struct gpu *gpu;
+    if (gpu_by_ordinal(ordinal, &gpu) < 0)
+        return;
+    GPU_ENTER(status, gpu);
+    if (status == 0)
+        driver.cuCtxSynchronize();
+}
+
 int device_await(void *stream) {
     return DRIVER(cuStreamSynchronize, stream);
 }

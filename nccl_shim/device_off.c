@@ -14,6 +14,12 @@ bool device_is_active(void) {
     return false;
 }
 
+bool device_is_capturing(UNUSED void *stream) {
+    return false;
+}
+
+void device_await_all(UNUSED int ordinal) {}
+
 int device_await(UNUSED void *stream) {
     return ERROR(GRADBUS_EUNSUPPORTED, "GPU support is off");
 }

@@ -211,7 +211,7 @@ NCCL_API(nccl_result, ncclCommFinalize, struct communicator *communicator) {
         return result_of(status);
     status = communicator->is_revoked
                  ? ERROR(GRADBUS_EINVAL, "the communicator has been revoked; destroy it")
-                 : communicator_outcome(communicator, true);
+                 : communicator_finish(communicator);
     communicator_release(communicator);
     return result_of(status);
 }
@@ -224,7 +224,7 @@ static int end(struct communicator *communicator, bool waits) {
         return status;
     /* Ending it releases the streams, so a program that never asked must hear of a failure now. */
     if (waits && communicator_settle(communicator, false) == 0 && !communicator->failure &&
-        (status = communicator_outcome(communicator, true)) < 0)
+        (status = communicator_finish(communicator)) < 0)
         fprintf(stderr, "gradbus: %s\n", error_text());
     if (!waits && grouping_batch())
         grouping_abort(communicator);

@@ -13,7 +13,8 @@ struct daemon_info {
     uint8_t has_jobs;
     uint8_t listens_everywhere; /* on the coordinator's port, at every address of its machine */
     uint16_t coordinator_port;
-    char coordinator_host[COORDINATOR_HOST_BYTES]; /* empty in no cluster */
+    /* With etcd, the text of cluster_request.h. Empty in no cluster. */
+    char coordinator_host[COORDINATOR_HOST_BYTES];
 };
 
 _Static_assert(sizeof(struct daemon_info) <= sizeof((struct wire_welcome *)0)->text,

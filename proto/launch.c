@@ -9,6 +9,7 @@
 #include "base/cleanup.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "proto/cluster_request.h"
 
 /* The library or program that holds this code. */
 static char own_file[PATH_MAX];
@@ -61,11 +62,11 @@ int launch_cluster_init(struct launch_cluster *cluster, const char *coordinator,
         key || environment_text("GRADBUS_KEY") || environment_text("GRADBUS_KEY_FILE");
     if (key && *coordinator && !*key)
         return ERROR(GRADBUS_EINVAL, "the key for the coordinator is empty");
-    const char *asked = key && *key ? coordinator : getenv("GRADBUS_COORDINATOR");
-    if (snprintf(cluster->coordinator, sizeof cluster->coordinator, "%s", asked ? asked : "") >=
+    if (!key || !*key)
+        return cluster_request_read_environment(cluster->coordinator, sizeof cluster->coordinator);
+    if (snprintf(cluster->coordinator, sizeof cluster->coordinator, "%s", coordinator) >=
             (int)sizeof cluster->coordinator ||
-        snprintf(cluster->key, sizeof cluster->key, "%s", key ? key : "") >=
-            (int)sizeof cluster->key)
+        snprintf(cluster->key, sizeof cluster->key, "%s", key) >= (int)sizeof cluster->key)
         return ERROR(GRADBUS_EINVAL, "the coordinator's address or the key is too long");
     return 0;
 }
@@ -110,6 +111,7 @@ static char **environment_for(const struct launch_cluster *cluster) {
             buffer += strlen(buffer) + 1;
         } else if (!starts_with(variable, "LD_PRELOAD=") &&
                    !(has_cluster && (starts_with(variable, "GRADBUS_KEY") ||
+                                     starts_with(variable, "GRADBUS_ETCD=") ||
                                      starts_with(variable, "GRADBUS_COORDINATOR=")))) {
             *to++ = variable;
         }

@@ -17,7 +17,7 @@ enum {
 
 /* The cluster that a job asks for. */
 struct launch_cluster {
-    char coordinator[300]; /* empty for none */
+    char coordinator[300]; /* as in cluster_request.h; empty for none */
     char key[116];         /* empty if the daemon is to take the cluster from the environment */
     bool has_key;          /* here or there */
 };

@@ -15,7 +15,7 @@
 
 /* The version covers these messages, the layouts in shm/, and the way that collective/ cuts an
  * operation and uses a ring. A library and its daemon have the same one. */
-enum { WIRE_VERSION = 8, WIRE_MAGIC = 0x73756267 };
+enum { WIRE_VERSION = 10, WIRE_MAGIC = 0x73756267 };
 enum { WIRE_MAX_FDS = 4 };
 
 /* The first message and its reply have this layout in every version, so that each side can name the
@@ -63,8 +63,12 @@ enum wire_type {
     WIRE_ENROL,       /* reply: an accumulator_reply, and a socket that serves as a doorbell */
     WIRE_MEMBER_REQUEST, /* reply: an accumulator_reply, unless the request is deferred */
     WIRE_PAIR, /* reply: a membership and the group page's segment. It waits for no other rank. */
-    WIRE_ABORTED,  /* one-way: the rank makes no more transfers, for the reason in the text */
-    WIRE_WITHDRAW, /* one-way: the client gives up the join that the text names, or that member */
+    WIRE_ABORTED,   /* one-way: the rank makes no more transfers, for the reason in the text */
+    WIRE_WITHDRAW,  /* one-way: the client gives up the join that the text names, or that member */
+    WIRE_GPU_BLOCK, /* reply: a share and a descriptor, for the block whose number is `arena` */
+    WIRE_RESPOND,   /* reply: a socket on which the client answers each byte with a wire_stack */
+    WIRE_LOCATE,    /* one-way: the daemon is to say in the rank's ring where late ranks are */
+    WIRE_TYPE_END
 };
 
 /* The flags of a join on which all ranks must agree. */
@@ -74,6 +78,21 @@ struct overdue {
     uint64_t sequence, waited_ns;
     uint32_t channel;
     uint8_t kind, has_timed_out;
+};
+
+/* An error has room to say where so many of the late ranks are. */
+enum { MOST_LOCATED = 2 };
+
+struct locate {
+    uint32_t channel, serial, count;
+    uint32_t local_ranks[MOST_LOCATED];
+};
+
+enum { WIRE_STACK_BYTES = 12 << 10 };
+
+struct wire_stack {
+    uint32_t state;              /* an enum process_state */
+    char text[WIRE_STACK_BYTES]; /* from a gradbus_stack_reader; only its length travels */
 };
 
 enum wait_report_cause {
@@ -120,6 +139,7 @@ struct wire_request {
         struct {
             uint64_t bytes;
             struct gpu_id gpu;
+            uint32_t is_alone; /* no other buffer ever gets its block */
         } gpu_alloc;
         struct {
             uint64_t place;
@@ -138,6 +158,7 @@ struct wire_request {
             uint32_t options; /* GROUP_OPTIONS for a join, GRADBUS_CALL_MINORITY for a shrink */
         } meet;
         struct overdue overdue;
+        struct locate locate;
         struct wait_report wait_report;
         struct enrolment enrolment;
         struct member_request request;
@@ -160,6 +181,9 @@ struct wire_reply {
             char name[NAME_BYTES];
             /* On this node. Both are 0 unless the group spans nodes. */
             uint32_t local_rank, local_ranks;
+            uint32_t options;        /* GROUP_OPTIONS */
+            uint32_t shares_process; /* only between nodes: two ranks on any are in one process */
+            uint32_t avoids_nccl;    /* its data would cross a public network unsealed */
         } group;
     };
 };

@@ -3,7 +3,7 @@
 
 build_packages=(gcc libc6-dev make cmake pkgconf liburing-dev libnuma-dev libjansson-dev
     libucx-dev libsodium-dev libinih-dev libmicrohttpd-dev libncurses-dev libsystemd-dev
-    python3-dev zlib1g-dev dataset-fashion-mnist)
+    libcurl4-openssl-dev python3-dev zlib1g-dev dataset-fashion-mnist)
 
 # A pattern for the libraries that every system has, and that must match its loader.
 # shellcheck disable=SC2034

@@ -1,4 +1,5 @@
-gradbus_part(shm doorbell.c group_page.c segment.c signals.c)
+gradbus_part(shm doorbell.c futex.c gpu_engine.c group_page.c segment.c signals.c wait_ring.c)
+target_include_directories(shm PRIVATE ${LIBURING_INCLUDE_DIRS})
 if(GRADBUS_HAS_CUDA)
   target_sources(shm PRIVATE gpu_block.c)
 endif()

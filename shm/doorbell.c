@@ -1,15 +1,9 @@
 #include "shm/doorbell.h"
 
-#include <linux/futex.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/clock.h"
-
-static void wake_all(struct channel_page *page) {
-    syscall(SYS_futex, &page->signal, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-}
+#include "shm/futex.h"
 
 static bool is_attended_but_by(const struct channel_map *map, uint32_t excused) {
     uint64_t last = sequence_number(
@@ -26,8 +20,13 @@ NOINLINE bool doorbell_is_attended(const struct channel_map *map) {
 }
 
 static void wake_engine(const struct channel_map *map, uint64_t sequence) {
-    if (doorbell_engine_listens(map, sequence) &&
-        atomic_exchange_explicit(&map->page->engine_asleep, 0, memory_order_relaxed))
+    if (!doorbell_engine_listens(map, sequence))
+        return;
+    _Atomic uint32_t *word = &map->page->engine_asleep;
+    uint32_t state = atomic_exchange_explicit(word, ENGINE_AWAKE, memory_order_relaxed);
+    if (state == ENGINE_ON_FUTEX)
+        futex_wake_all(word);
+    else if (state != ENGINE_AWAKE)
         eventfd_write(map->doorbell, 1);
 }
 
@@ -43,7 +42,7 @@ static void wake_sleepers(struct channel_page *page) {
     if ((signal & DOORBELL_SLEEPER) &&
         atomic_compare_exchange_strong_explicit(&page->signal, &signal, signal + 1,
                                                 memory_order_release, memory_order_relaxed))
-        wake_all(page);
+        futex_wake_all(&page->signal);
 }
 
 void doorbell_call_ranks(const struct channel_map *map) {
@@ -69,7 +68,7 @@ void doorbell_ring_again(const struct channel_map *map, uint64_t sequence) {
 
 void doorbell_wake_ranks(const struct channel_map *map) {
     atomic_fetch_add_explicit(&map->page->signal, 2, memory_order_seq_cst);
-    wake_all(map->page);
+    futex_wake_all(&map->page->signal);
 }
 
 void doorbell_delegate(const struct channel_map *map, uint64_t sequence) {
@@ -85,10 +84,10 @@ uint32_t doorbell_arm(const struct channel_map *map) {
 
 void doorbell_sleep(const struct channel_map *map, uint32_t armed, uint64_t timeout_ns) {
     struct timespec timeout = ns_to_timespec(timeout_ns);
-    syscall(SYS_futex, &map->page->signal, FUTEX_WAIT, armed, &timeout, NULL, 0);
+    futex_wait(&map->page->signal, armed, &timeout);
 }
 
-void doorbell_set_engine_asleep(const struct channel_map *map, bool asleep) {
-    atomic_store_explicit(&map->page->engine_asleep, asleep, memory_order_relaxed);
+void doorbell_set_engine_asleep(const struct channel_map *map, enum engine_state state) {
+    atomic_store_explicit(&map->page->engine_asleep, state, memory_order_relaxed);
     doorbell_fence();
 }

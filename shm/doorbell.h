@@ -1,9 +1,9 @@
 /* Sleeping and waking on a channel, with a system call only when someone sleeps.
  *
  * Ranks sleep on the `signal` futex, whose low bit says that one may be there. The daemon sleeps on
- * the doorbell, an eventfd, and says so in `engine_asleep`. In both cases the sleeper sets its
- * flag, fences, and looks for work once more; whoever makes progress stores it, fences, and looks
- * at the flags. One of the two sees the other. */
+ * the doorbell, an eventfd, or through io_uring on `engine_asleep` itself, and says there which. In
+ * all cases the sleeper sets its flag, fences, and looks for work once more; whoever makes progress
+ * stores it, fences, and looks at the flags. One of the two sees the other. */
 #pragma once
 
 #include "shm/ring.h"
@@ -56,4 +56,4 @@ uint32_t doorbell_arm(const struct channel_map *map);
 void doorbell_sleep(const struct channel_map *map, uint32_t armed, uint64_t timeout_ns);
 
 /* After setting it, the engine looks for work once more. */
-void doorbell_set_engine_asleep(const struct channel_map *map, bool asleep);
+void doorbell_set_engine_asleep(const struct channel_map *map, enum engine_state state);

@@ -2,7 +2,8 @@
  *
  * A worker has no network of its own but NCCL. So it posts a notice, its daemon's proxy exchanges
  * that with the other nodes' proxies, and it reads everyone's. In memory, the mailbox follows the
- * channel's signal page. */
+ * channel's signal page. Where NCCL may not be used, a notice may come with a parcel of data for
+ * each node, and those follow the mailbox. */
 #pragma once
 
 #include "shm/signals.h"
@@ -40,8 +41,30 @@ struct gpu_mailbox {
     struct notice all[]; /* by node */
 };
 
-static inline size_t gpu_mailbox_bytes(uint32_t nodes) {
-    return sizeof(struct gpu_mailbox) + nodes * sizeof(struct notice);
+enum parcel_direction { PARCEL_OUT, PARCEL_IN, PARCEL_DIRECTIONS };
+enum { PARCEL_AREA_BYTES = 1 << 20 };
+
+struct parcels {
+    _Atomic uint64_t bytes[PARCEL_DIRECTIONS][MAX_GPU_NODES]; /* the worker sets both, or 0 */
+    char data[PARCEL_DIRECTIONS][PARCEL_AREA_BYTES];
+};
+
+static inline size_t gpu_mailbox_bytes(uint32_t nodes, bool has_parcels) {
+    return sizeof(struct gpu_mailbox) + nodes * sizeof(struct notice) +
+           (has_parcels ? sizeof(struct parcels) : 0);
+}
+
+static inline struct parcels *parcels_of(struct gpu_mailbox *mailbox, uint32_t nodes) {
+    return (struct parcels *)&mailbox->all[nodes];
+}
+
+static inline uint64_t parcel_capacity(uint32_t nodes) {
+    return PARCEL_AREA_BYTES / nodes / CACHE_LINE_BYTES * CACHE_LINE_BYTES;
+}
+
+static inline char *parcel_data(struct parcels *parcels, uint32_t nodes,
+                                enum parcel_direction direction, uint32_t node) {
+    return parcels->data[direction] + node * parcel_capacity(nodes);
 }
 
 static inline struct gpu_mailbox *gpu_mailbox_of(struct signal_page *page, uint32_t local_ranks) {

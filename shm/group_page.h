@@ -13,6 +13,7 @@
 
 #include "base/rank_set.h"
 #include "proto/wire.h"
+#include "shm/gpu_engine.h"
 
 struct failure {
     int32_t status;
@@ -41,7 +42,9 @@ struct group_page_layout {
     struct crowding crowding;
     _Atomic uint32_t
         gpu_has_failed; /* set by the daemon once the worker is dead; releases the next */
-    char gpu_failure[108];
+    char gpu_failure[105];
+    _Atomic uint8_t has_failed_everywhere; /* every other node has failed the group, or is lost */
+    _Atomic uint8_t gpu_engine, gpu_engine_reason;       /* the latest choice, for the monitor */
     _Alignas(128) struct local_rank_entry local_ranks[]; /* one per rank, then the daemon's */
 };
 

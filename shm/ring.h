@@ -1,4 +1,6 @@
-/* The layout of a channel's segment: a header, then a ring for each rank on this node.
+/* The layout of a channel's segment: a header, and then for the ranks on this node their rings'
+ * counters, their rings' entries, and their areas. Every rank reads all counters and entries, which
+ * lie together so that its page tables stay small however many ranks there are.
  *
  * Operation s of the channel is entry s modulo RING_ENTRIES of every ring. Only its rank writes a
  * ring, except for the lane words, which any worker may claim. An entry is reused once every rank
@@ -22,6 +24,17 @@ enum {
     NETWORK_SLOTS = 4,
     NETWORK_SLOT_BYTES = 512 << 10,
 };
+
+/* A call site's number is the offset of its text in the rank's table. */
+enum { SITE_UNKNOWN = 1, SITE_BYTES = 64, SITE_TABLE_BYTES = 16 << 10 };
+
+/* What a rank keeps of an operation, for the monitor. */
+struct past_call {
+    _Atomic uint64_t submitted_ticks, finished_ticks, count;
+    _Atomic uint64_t summary; /* see past_calls.h */
+};
+
+enum { PAST_CALLS = 2048 + RING_ENTRIES };
 
 /* Every counter starts just below its wrap, so that each run crosses it early. Every entry has
  * been stamped before the sequence reaches the zero that fresh memory holds. */
@@ -65,13 +78,25 @@ enum descriptor_flag {
     DESCRIPTOR_STAGED = DESCRIPTOR_SEND_STAGED | DESCRIPTOR_RECV_STAGED,
 };
 
+/* Except to run, a call is only matched. Its data is not touched. */
+enum call_purpose { PURPOSE_RUN, PURPOSE_SET_UP, PURPOSE_CAPTURE };
+
+#define REPLAY_MARK UINT64_MAX
+
 struct descriptor {
     uint64_t count;
     uint64_t tag;        /* must agree; below TAG_GPU, a hash of tensors' names, a factor, or 0 */
-    uint64_t send, recv; /* places */
-    int32_t root;
+    uint64_t send, recv; /* places; for a replay, the position of its capture and REPLAY_MARK */
+    uint16_t root;
     uint8_t kind, dtype, op, flags;
+    uint8_t engine; /* an enum gpu_engine; for a call with no data to move, the one that it wants */
+    uint8_t purpose; /* an enum call_purpose */
 };
+
+/* Whether it runs on the ranks' own streams: see kernels/cuda/gate.cuh. */
+static inline bool descriptor_is_gated(const struct descriptor *descriptor) {
+    return descriptor->engine != GPU_ENGINE_WORKER && descriptor->purpose == PURPOSE_RUN;
+}
 
 enum { DESCRIPTOR_WORDS = sizeof(struct descriptor) / sizeof(uint64_t) };
 
@@ -88,8 +113,10 @@ struct ring_entry {
     /* Changed while the operation runs. */
     _Alignas(128) _Atomic uint64_t lane; /* see collective/lane.h */
     _Atomic uint64_t staged_rounds;
+    _Atomic uint32_t direct;                          /* see collective/direct.h */
     _Atomic uint64_t submitted_ticks, finished_ticks; /* the latter is 0 if it had no tasks */
-    _Atomic uint32_t verdict;
+    _Atomic uint32_t verdict, site;
+    _Atomic uint64_t packed_rounds; /* see collective/assist.h */
 };
 
 struct ring {
@@ -102,22 +129,33 @@ struct ring {
     /* For the monitor: the number of an operation for which it finds no free entry, and since when.
      */
     _Atomic uint64_t blocked, blocked_ticks;
-    _Atomic uint32_t blocked_kind;
-    struct ring_entry entries[RING_ENTRIES];
+    _Atomic uint32_t blocked_kind, blocked_site;
+    _Atomic uint64_t awaited; /* the number of the last operation in which a caller has slept */
+    /* The daemon's: it releases the answer to the WIRE_LOCATE of this serial. */
+    _Atomic uint32_t located;
+};
+
+struct rank_area {
+    char location[ERROR_TEXT_BYTES];                 /* see `located` */
+    _Alignas(128) struct past_call past[PAST_CALLS]; /* by number */
+    char sites[SITE_TABLE_BYTES];
     _Alignas(4096) char eager[2][EAGER_BYTES];
     char staging[STAGING_SLOTS][STAGING_SLOT_BYTES];
 };
 
+/* How to reach the daemon's thread for a channel: see doorbell.h. */
+enum engine_state { ENGINE_AWAKE, ENGINE_ON_DOORBELL, ENGINE_ON_FUTEX };
+
 struct channel_page {
     _Atomic uint32_t signal;          /* a futex: see doorbell.h */
-    _Atomic uint32_t engine_asleep;   /* the doorbell is the only way to reach the daemon */
+    _Atomic uint32_t engine_asleep;   /* an enum engine_state, and a futex */
     _Atomic uint64_t delegated_until; /* the daemon is needed for operations before this */
     struct ring rings[];
 };
 
 _Static_assert(sizeof(struct descriptor) == 40 && sizeof(struct ring_entry) == 512 &&
-                   sizeof(struct ring) == 569344 && sizeof(struct channel_page) == 4096 &&
-                   STAGING_SLOTS == 2 && INLINE_BYTES == 336,
+                   sizeof(struct ring) == 128 && sizeof(struct rank_area) == 618496 &&
+                   sizeof(struct channel_page) == 128 && STAGING_SLOTS == 2 && INLINE_BYTES == 336,
                "a new layout needs a new WIRE_VERSION");
 
 /* A process's own view of a channel. */
@@ -128,12 +166,27 @@ struct channel_map {
     int doorbell; /* -1 in the daemon, which never needs to call itself */
 };
 
-static inline size_t channel_bytes(uint32_t ranks) {
-    return sizeof(struct channel_page) + ranks * sizeof(struct ring);
+static inline size_t channel_entries_offset(uint32_t ranks) {
+    return round_up(sizeof(struct channel_page) + ranks * sizeof(struct ring), 4096);
 }
 
+static inline size_t channel_area_offset(uint32_t ranks, uint32_t rank) {
+    return channel_entries_offset(ranks) + ranks * sizeof(struct ring_entry[RING_ENTRIES]) +
+           rank * sizeof(struct rank_area);
+}
+
+static inline size_t channel_bytes(uint32_t ranks) {
+    return channel_area_offset(ranks, ranks);
+}
+
+static inline struct rank_area *channel_area(const struct channel_map *map, uint32_t rank) {
+    return (void *)((char *)map->page + channel_area_offset(map->group_page->size, rank));
+}
+
+/* The ranks' staging is followed by an outbox of the same size. */
 static inline size_t channel_network_bytes(uint32_t local_ranks) {
-    return channel_bytes(local_ranks) + (size_t)local_ranks * NETWORK_SLOTS * NETWORK_SLOT_BYTES;
+    return channel_bytes(local_ranks) +
+           ((size_t)local_ranks + 1) * NETWORK_SLOTS * NETWORK_SLOT_BYTES;
 }
 
 static inline char *channel_network_staging(const struct channel_map *map, uint32_t local_rank) {
@@ -141,17 +194,34 @@ static inline char *channel_network_staging(const struct channel_map *map, uint3
            (size_t)local_rank * NETWORK_SLOTS * NETWORK_SLOT_BYTES;
 }
 
+static inline char *channel_network_outbox(const struct channel_map *map) {
+    return channel_network_staging(map, map->group_page->size);
+}
+
 static inline void channel_page_init(struct channel_page *page, uint32_t ranks) {
     atomic_init(&page->signal, FIRST_SIGNAL);
-    atomic_init(&page->engine_asleep, 1);
+    atomic_init(&page->engine_asleep, ENGINE_ON_DOORBELL);
     atomic_init(&page->delegated_until, FIRST_SEQUENCE);
     for (uint32_t rank = 0; rank < ranks; rank++)
         atomic_init(&page->rings[rank].retired, FIRST_SEQUENCE);
 }
 
+enum { MOST_RANKS_APART = 16 };
+
+_Static_assert(sizeof(struct channel_page) + MOST_RANKS_APART * sizeof(struct ring) <= 4096,
+               "the entries of all small groups have one offset");
+
+/* In a small group a rank's entries have pages of their own, so that no core prefetches a line that
+ * another is about to write. In a large one, an operation's entries are side by side. */
 static inline struct ring_entry *ring_entry(const struct channel_map *map, uint32_t rank,
                                             uint64_t sequence) {
-    return &map->page->rings[rank].entries[sequence % RING_ENTRIES];
+    uint32_t ranks = map->group_page->size;
+    size_t slot = sequence % RING_ENTRIES;
+    if (ranks <= MOST_RANKS_APART)
+        return (struct ring_entry *)((char *)map->page + channel_entries_offset(MOST_RANKS_APART)) +
+               (size_t)rank * RING_ENTRIES + slot;
+    return (struct ring_entry *)((char *)map->page + channel_entries_offset(ranks)) + slot * ranks +
+           rank;
 }
 
 /* Acquires the descriptor and the rank's input. */

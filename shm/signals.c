@@ -19,3 +19,15 @@ void signals_call_worker(struct signal_page *page, int doorbell, uint64_t sequen
         atomic_exchange_explicit(&page->worker_asleep, 0, memory_order_relaxed))
         eventfd_write(doorbell, 1);
 }
+
+uint64_t signals_last_passed(const struct signal_page *page, uint32_t ranks) {
+    uint64_t last = 0;
+    for (uint32_t rank = 0; rank < ranks; rank++) {
+        for (uint32_t slot = 0; slot < SIGNAL_SLOTS; slot++) {
+            uint64_t passed =
+                atomic_load_explicit(&page->slots[rank][slot].passed, memory_order_relaxed);
+            last = MAX(last, passed);
+        }
+    }
+    return last;
+}

@@ -4,6 +4,9 @@
  * stream writes `ready` as it gets on, and waits for `done`, which only CPUs write: the worker when
  * the work is done, or the rank itself after a failure. A stream's wait has no timeout.
  *
+ * Under the other engines the rank's own kernels write `ready` and `done`, and the worker takes no
+ * part: see kernels/cuda/gate.cuh.
+ *
  * A rank that stages counts a tick for each round, and any other one tick for the whole operation.
  * Ticks are 32 bits and compared cyclically, as the driver does.
  */
@@ -23,6 +26,15 @@ enum {
 struct signal_slot {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint32_t ready;
     _Atomic uint32_t done;
+    /* For the gate. */
+    _Atomic uint32_t cancelled;      /* a tick: it is to stop waiting for the other ranks */
+    _Atomic uint32_t site;           /* of a replay; `ready` releases it */
+    _Atomic uint64_t passed;         /* the number of the last operation that has succeeded here */
+    _Atomic uint32_t has_overlapped; /* in a rank's first slot: two replays have run at once */
+    /* For the gate around NCCL. All but the first are used only in a rank's first slot. */
+    _Atomic uint32_t agreed; /* a tick: all ranks have made the same call */
+    _Atomic uint64_t keys[2];
+    _Atomic uint32_t aborts; /* 1 once the rank's communicator is about to be aborted */
 };
 
 struct signal_page {
@@ -75,6 +87,9 @@ static inline bool signals_is_ready(struct signal_page *page, uint32_t rank,
 
 /* Never lowers the word: a late worker must not take back a rank's release of its own stream. */
 void signal_raise(_Atomic uint32_t *word, uint32_t tick);
+
+/* The number of the last operation that has succeeded in any local rank's gate, or 0. */
+uint64_t signals_last_passed(const struct signal_page *page, uint32_t ranks);
 
 /* Call after publishing an operation that has DESCRIPTOR_STREAM. */
 void signals_call_worker(struct signal_page *page, int doorbell, uint64_t sequence);

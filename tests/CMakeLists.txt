@@ -55,12 +55,15 @@ set_tests_properties(wire PROPERTIES RUN_SERIAL ON)
 gradbus_test(unit decisions daemon)
 gradbus_test(unit claims collective)
 gradbus_test(system transport transport)
+gradbus_test(unit stream transport)
 gradbus_test(unit peers daemon)
 gradbus_test(unit loop daemon)
 gradbus_test(unit headroom daemon)
+gradbus_test(unit mandate rounds)
 
-add_executable(simulate sim/event_queue.c sim/host.c sim/invariants.c sim/main.c sim/network.c
-               sim/trainer.c ../libclient/elastic/standing.c)
+add_executable(simulate sim/coordinator.c sim/election.c sim/event_queue.c sim/host.c
+               sim/invariants.c sim/main.c sim/network.c sim/trainer.c
+               ../libclient/elastic/standing.c)
 target_link_libraries(simulate PRIVATE rounds reference)
 if(GRADBUS_SANITIZE)
   add_test(NAME simulation COMMAND simulate 100001 500)
@@ -74,9 +77,9 @@ target_compile_definitions(harness PRIVATE GRADBUSD="$<TARGET_FILE:gradbusd>"
                            SYSTEM_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/system")
 target_link_libraries(harness PUBLIC gradbus reference shm cluster_basics)
 add_dependencies(harness gradbusd)
-foreach(name accumulator bad_input churn collectives elastic failure garbage groups hazards memory
-             model_safety node_collectives node_failure node_groups process requests sets threads
-             transfers)
+foreach(name accumulator bad_input churn collectives direct elastic failure garbage groups hazards
+             memory model_safety node_collectives node_failure node_groups process requests sets
+             threads transfers waits)
   gradbus_test(system ${name} harness)
 endforeach()
 if(GRADBUS_SANITIZE)
@@ -95,7 +98,7 @@ else()
 endif()
 
 # For the tests in command/, which pytest runs.
-foreach(name probe scripted_rank survivor workload)
+foreach(name counting_member probe scripted_rank survivor workload)
   add_executable(${name} command/${name}.c)
   target_link_libraries(${name} PRIVATE gradbus)
 endforeach()

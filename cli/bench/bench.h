@@ -17,12 +17,14 @@ struct bench {
     int64_t step_factor, root, checks;
     int64_t device; /* an ordinal, NO_GPU or EVERY_GPU */
     bool uses_ordinary_memory, skips_pinning, prints_json, keeps_gpu_busy, uses_nccl;
+    bool uses_graph, compares_engines;
 };
 
 /* The GPUs that a run is on. */
 struct gpus_in_use {
     uint32_t gpus;      /* 0 for a run on the host */
     char gpu_name[128]; /* of this rank's GPU */
+    char engine[16];    /* empty for plain NCCL */
     int nccl_version;
 };
 
@@ -46,5 +48,10 @@ static inline bool bench_checks(const struct bench *bench, enum placement placem
            !(bench->uses_nccl && bench->kind == KIND_ALLTOALL && placement == IN_PLACE);
 }
 
-/* Runs in each rank. Returns the exit status. */
-int bench_measure(const struct bench *bench);
+struct report;
+
+/* Runs in each rank, on a new group of that name (NULL: the default). Rank 0 begins the report and
+ * adds its rows. Returns a failure if the engine cannot start; any other ends the process. */
+int bench_measure(const struct bench *bench, const char *group_name, struct report *report);
+/* Runs in each rank: measures every GPU engine and plain NCCL. Returns the exit status. */
+int bench_compare_engines(const struct bench *bench);

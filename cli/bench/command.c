@@ -7,6 +7,8 @@
 #include "base/gpu.h"
 #include "base/parse.h"
 #include "cli/bench/bench.h"
+#include "cli/bench/fatal.h"
+#include "cli/bench/report.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "cli/rendezvous.h"
@@ -35,6 +37,8 @@ static const char usage[] =
     "                            rank r on GPU r modulo their number\n"
     "  --busy                    with --device, run other kernels meanwhile, as a trainer would\n"
     "  --nccl                    with --device, measure plain NCCL instead\n"
+    "  --graph                   with --device, time the calls replayed in a CUDA graph\n"
+    "  --engines                 with --device, measure every GPU engine beside plain NCCL\n"
     "  --no-pin                  do not pin each rank to a CPU\n"
     "  --as-rank                 be one rank of a job that another launcher has started\n"
     "  --json                    print JSON\n";
@@ -138,8 +142,17 @@ static int parse_memory(void *context, const char *text) {
 
 static int check_gpu_flags(struct request *request) {
     struct bench *bench = &request->bench;
-    if (bench->device == NO_GPU && (bench->keeps_gpu_busy || bench->uses_nccl))
-        return ERROR(GRADBUS_EINVAL, "%s needs --device", bench->uses_nccl ? "--nccl" : "--busy");
+    const char *gpu_flag = bench->uses_nccl          ? "--nccl"
+                           : bench->keeps_gpu_busy   ? "--busy"
+                           : bench->uses_graph       ? "--graph"
+                           : bench->compares_engines ? "--engines"
+                                                     : NULL;
+    if (bench->device == NO_GPU && gpu_flag)
+        return ERROR(GRADBUS_EINVAL, "%s needs --device", gpu_flag);
+    if (bench->compares_engines && bench->uses_nccl)
+        return ERROR(GRADBUS_EINVAL, "--engines measures plain NCCL too, so leave --nccl out");
+    if (bench->compares_engines && bench->kind == KIND_BARRIER)
+        return ERROR(GRADBUS_EINVAL, "--engines needs an operation with data");
     if (!bench->uses_nccl)
         return 0;
     if (bench->kind == KIND_BARRIER)
@@ -190,6 +203,8 @@ static int parse(struct request *request, int argc, char **argv) {
         {"device", .parse = parse_device, .is_value_optional = true},
         {"busy", .is_given = &bench->keeps_gpu_busy},
         {"nccl", .is_given = &bench->uses_nccl},
+        {"graph", .is_given = &bench->uses_graph},
+        {"engines", .is_given = &bench->compares_engines},
         {"no-pin", .is_given = &bench->skips_pinning},
         {"as-rank", .is_given = &request->is_rank},
         {"json", .is_given = &bench->prints_json},
@@ -218,6 +233,16 @@ static int launch_ranks(struct launch *launch, int argc, char **argv) {
     return supervisor_run(launch);
 }
 
+static int be_rank(const struct bench *bench) {
+    if (bench->compares_engines)
+        return bench_compare_engines(bench);
+    struct report report = {0};
+    exit_on_error(bench_measure(bench, NULL, &report));
+    if (report.bench)
+        report_end(&report);
+    return report.wrong ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
 int command_bench(int argc, char **argv) {
     struct request request = {
         .bench = {.kind = KIND_ALLREDUCE,
@@ -239,6 +264,5 @@ int command_bench(int argc, char **argv) {
         fputs(usage, stdout);
         return EXIT_SUCCESS;
     }
-    return request.is_rank ? bench_measure(&request.bench)
-                           : launch_ranks(&request.launch, argc, argv);
+    return request.is_rank ? be_rank(&request.bench) : launch_ranks(&request.launch, argc, argv);
 }

@@ -24,7 +24,7 @@ struct runner {
     uint32_t rank, ranks;
     char *memory[SIDE_COUNT]; /* for a run on the host */
     struct gpu_runner *gpu;
-    struct report report;
+    struct report *report;
 };
 
 static void measure(const struct runner *runner, struct row *row, enum placement placement) {
@@ -75,13 +75,13 @@ static void measure_size(struct runner *runner, struct descriptor descriptor, ui
     exit_on_library_error(gradbus_allreduce(runner->group, row.wrong, row.wrong, PLACEMENT_COUNT,
                                             GRADBUS_U64, GRADBUS_SUM, NULL));
     if (runner->rank == 0)
-        report_row(&runner->report, &row);
+        report_row(runner->report, &row);
 }
 
 static void measure_sizes(struct runner *runner, uint8_t dtype, uint8_t op) {
     const struct bench *bench = runner->bench;
     struct descriptor descriptor = {
-        .root = (int32_t)bench->root, .kind = (uint8_t)bench->kind, .dtype = dtype, .op = op};
+        .root = (uint16_t)bench->root, .kind = (uint8_t)bench->kind, .dtype = dtype, .op = op};
     if (bench->kind == KIND_BARRIER) {
         measure_size(runner, descriptor, 0);
         return;
@@ -92,10 +92,7 @@ static void measure_sizes(struct runner *runner, uint8_t dtype, uint8_t op) {
         measure_size(runner, descriptor, bytes);
 }
 
-static void pin(uint32_t rank) {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
-        return;
+static void pin(uint32_t rank, cpu_set_t allowed) {
     uint32_t skip = rank % (uint32_t)CPU_COUNT(&allowed);
     for (size_t cpu = 0; cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &allowed) && skip-- != 0)
@@ -114,35 +111,51 @@ static char *allocate(const struct runner *runner, size_t bytes) {
     return memory;
 }
 
-int bench_measure(const struct bench *bench) {
-    struct runner runner = {.bench = bench};
+static void measure_all(struct runner *runner, size_t bytes,
+                        const struct gpus_in_use *gpus_in_use) {
+    const struct bench *bench = runner->bench;
+    cpu_set_t allowed;
+    bool pins = !bench->skips_pinning && sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+    if (pins)
+        pin(runner->rank, allowed);
+    for (enum side side = SEND; side < SIDE_COUNT && !runner->gpu; side++)
+        runner->memory[side] = allocate(runner, bytes);
+    if (runner->rank == 0)
+        report_begin(runner->report, bench, gpus_in_use, runner->ranks);
+    uint32_t ops = shapes[bench->kind].reduces ? bench->ops : 1U << GRADBUS_SUM;
+    for (uint32_t dtype = 0; dtype < BENCH_DTYPES; dtype++)
+        for (uint32_t op = 0; op < OP_COUNT; op++)
+            if ((bench->dtypes >> dtype & 1) && (ops >> op & 1))
+                measure_sizes(runner, (uint8_t)dtype, (uint8_t)op);
+    for (enum side side = SEND; side < SIDE_COUNT && bench->uses_ordinary_memory; side++)
+        free(runner->memory[side]);
+    if (pins)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+int bench_measure(const struct bench *bench, const char *group_name, struct report *report) {
+    struct runner runner = {.bench = bench, .report = report};
+    const gradbus_join_options options = {sizeof options, .name = group_name};
     exit_on_library_error(gradbus_connect(NULL, &runner.client));
-    exit_on_library_error(gradbus_join(runner.client, NULL, &runner.group));
+    exit_on_library_error(gradbus_join(runner.client, &options, &runner.group));
     runner.rank = (uint32_t)gradbus_rank(runner.group);
     runner.ranks = (uint32_t)gradbus_size(runner.group);
     size_t bytes = bench->kind == KIND_BARRIER ? 0 : bench->max_bytes;
     bytes = round_up(MAX(bytes, 1), PAGE_BYTES);
     struct gpus_in_use gpus_in_use = {0};
-    /* Before pinning, which the driver's threads and NCCL's would inherit. */
-    if (bench->device != NO_GPU)
+    int status = 0;
+    /* Before pinning, which the driver's threads, the library's and NCCL's would inherit. */
+    if (bench->device != NO_GPU) {
         runner.gpu = gpu_runner_new(bench, runner.client, runner.group, bytes, &gpus_in_use);
-    if (!bench->skips_pinning)
-        pin(runner.rank);
-    for (enum side side = SEND; side < SIDE_COUNT && !runner.gpu; side++)
-        runner.memory[side] = allocate(&runner, bytes);
-    if (runner.rank == 0)
-        report_begin(&runner.report, bench, &gpus_in_use, runner.ranks);
-    uint32_t ops = shapes[bench->kind].reduces ? bench->ops : 1U << GRADBUS_SUM;
-    for (uint32_t dtype = 0; dtype < BENCH_DTYPES; dtype++)
-        for (uint32_t op = 0; op < OP_COUNT; op++)
-            if ((bench->dtypes >> dtype & 1) && (ops >> op & 1))
-                measure_sizes(&runner, (uint8_t)dtype, (uint8_t)op);
-    if (runner.rank == 0)
-        report_end(&runner.report);
-    for (enum side side = SEND; side < SIDE_COUNT && bench->uses_ordinary_memory; side++)
-        free(runner.memory[side]);
+        status = gpu_runner_start(runner.gpu, &gpus_in_use);
+    }
+    if (status == 0)
+        measure_all(&runner, bytes, &gpus_in_use);
+    /* A rank that left sooner could hide the reason from the others. */
+    if (status < 0)
+        gradbus_barrier(runner.group, NULL);
     if (runner.gpu)
         gpu_runner_free(runner.gpu);
     gradbus_disconnect(runner.client);
-    return runner.report.wrong ? EXIT_FAILURE : EXIT_SUCCESS;
+    return status;
 }

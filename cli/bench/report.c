@@ -8,9 +8,7 @@
 #include "base/environment.h"
 #include "kernels/cpu/cpu.h"
 
-enum { JSON_VERSION = 1 };
-
-static const char *const placement_names[] = {"out_of_place", "in_place"};
+const char *const placement_names[PLACEMENT_COUNT] = {"out_of_place", "in_place"};
 static const char simulator_warning[] = "This GPU is simulated: the times mean nothing.";
 
 static bool ranks_assist(void) {
@@ -55,7 +53,7 @@ static bool is_simulated(const struct gpus_in_use *gpus_in_use) {
     return strstr(gpus_in_use->gpu_name, "simulated") != NULL;
 }
 
-static void print_title(const struct report *report) {
+void report_print_title(const struct report *report) {
     const struct bench *bench = report->bench;
     const struct gpus_in_use *gpus_in_use = &report->gpus_in_use;
     printf("# gradbus %s: %s, %u ranks, %s memory, ", gradbus_version(), shapes[bench->kind].name,
@@ -66,8 +64,12 @@ static void print_title(const struct report *report) {
         return;
     }
     int version = gpus_in_use->nccl_version;
-    if (bench->uses_nccl)
+    if (version)
         printf("plain NCCL %d.%d.%d, ", version / 10000, version / 100 % 100, version % 100);
+    if (*gpus_in_use->engine)
+        printf("engine \"%s\", ", gpus_in_use->engine);
+    if (bench->uses_graph)
+        printf("replayed in a graph, ");
     printf("%u %s GPU%s (%s)\n", gpus_in_use->gpus, bench->keeps_gpu_busy ? "busy" : "idle",
            gpus_in_use->gpus > 1 ? "s" : "", gpus_in_use->gpu_name);
     if (is_simulated(gpus_in_use))
@@ -82,7 +84,7 @@ void report_begin(struct report *report, const struct bench *bench,
         report->rows = json_array();
         return;
     }
-    print_title(report);
+    report_print_title(report);
     printf("#\n#%66s%33s", "out-of-place", "in-place");
     if (gpus_in_use->gpus)
         printf("%41s%16s", "out-of-place", "in-place");
@@ -172,31 +174,46 @@ void report_row(struct report *report, const struct row *row) {
 static json_t *describe_gpus(const struct report *report) {
     const struct gpus_in_use *gpus_in_use = &report->gpus_in_use;
     bool uses_nccl = report->bench->uses_nccl;
-    return json_pack("{ss sb s{ss si sb sb ss*} so}", "kernel", uses_nccl ? "nccl" : "cuda",
+    return json_pack("{ss sb s{ss si sb sb ss*} so ss? sb}", "kernel", uses_nccl ? "nccl" : "cuda",
                      "assist", false, "gpu", "name", gpus_in_use->gpu_name, "count",
                      (int)gpus_in_use->gpus, "busy", report->bench->keeps_gpu_busy, "simulated",
                      is_simulated(gpus_in_use), "warning",
                      is_simulated(gpus_in_use) ? simulator_warning : NULL, "nccl_version",
-                     uses_nccl ? json_integer(gpus_in_use->nccl_version) : json_null());
+                     uses_nccl ? json_integer(gpus_in_use->nccl_version) : json_null(), "engine",
+                     uses_nccl ? NULL : gpus_in_use->engine, "graph", report->bench->uses_graph);
+}
+
+static double average_bandwidth(const struct report *report) {
+    return report->bandwidth_sum / (double)MAX(report->bandwidth_count, 1);
+}
+
+json_t *report_take_json(struct report *report) {
+    const struct bench *bench = report->bench;
+    json_t *document =
+        json_pack("{si ss si ss ss sb so sf}", "version", REPORT_VERSION, "operation",
+                  shapes[bench->kind].name, "ranks", (int)report->ranks, "memory",
+                  memory_name(bench), "kernel", cpu_selected()->name, "assist", ranks_assist(),
+                  "results", report->rows, "avg_busbw_gb_s", average_bandwidth(report));
+    report->rows = NULL;
+    if (report->gpus_in_use.gpus)
+        json_object_update_new(document, describe_gpus(report));
+    return document;
+}
+
+void report_print_json(const json_t *document) {
+    json_dumpf(document, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+    putchar('\n');
 }
 
 void report_end(struct report *report) {
-    const struct bench *bench = report->bench;
-    double average = report->bandwidth_sum / (double)MAX(report->bandwidth_count, 1);
-    if (!bench->prints_json) {
-        if (bench->checks)
-            printf("# Out of bounds values : %" PRIu64 " %s\n", report->wrong,
-                   report->wrong ? "FAILED" : "OK");
-        printf("# Avg bus bandwidth    : %.4g\n", average);
+    if (report->bench->prints_json) {
+        json_t *document = report_take_json(report);
+        report_print_json(document);
+        json_decref(document);
         return;
     }
-    json_t *document = json_pack(
-        "{si ss si ss ss sb so sf}", "version", JSON_VERSION, "operation", shapes[bench->kind].name,
-        "ranks", (int)report->ranks, "memory", memory_name(bench), "kernel", cpu_selected()->name,
-        "assist", ranks_assist(), "results", report->rows, "avg_busbw_gb_s", average);
-    if (report->gpus_in_use.gpus)
-        json_object_update_new(document, describe_gpus(report));
-    json_dumpf(document, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
-    putchar('\n');
-    json_decref(document);
+    if (report->bench->checks)
+        printf("# Out of bounds values : %" PRIu64 " %s\n", report->wrong,
+               report->wrong ? "FAILED" : "OK");
+    printf("# Avg bus bandwidth    : %.4g\n", average_bandwidth(report));
 }

@@ -18,9 +18,11 @@ void check_io_uring(const json_t *report);
 void check_huge_pages(void);
 void check_limits(const json_t *report);
 void check_cpu_quota(const json_t *report);
-/* The driver, peer access, MPS and NCCL. */
+/* The driver, peer access, MPS, NCCL and the engine. */
 void check_gpus(const json_t *report, bool is_in_cluster);
-void check_ucx(bool is_in_cluster);
+/* Returns whether any data goes between nodes unsealed. */
+bool check_sealing(const json_t *report);
+void check_ucx(bool is_trusted);
 void check_coordinator(const json_t *report);
 
 /* Declares `name` for each daemon that has answered. */

@@ -11,6 +11,7 @@
 #include "cli/doctor/checks.h"
 #include "cli/flags.h"
 #include "cli/monitor/merged_report.h"
+#include "proto/cluster_request.h"
 
 enum { DRIVER_TIMEOUT_S = 120 };
 
@@ -71,7 +72,7 @@ int command_doctor(int argc, char **argv) {
     if (flags_parse(argc, argv, usage, flags, OPERANDS_NONE, NULL) < 0)
         return EXIT_USAGE;
     CLEANUP_JSON json_t *report = merged_report_collect(&options);
-    bool is_in_cluster = environment_text("GRADBUS_COORDINATOR") != NULL;
+    bool is_in_cluster = cluster_request_is_in_environment();
     FOR_EACH_AT (daemon, report, "daemons")
         is_in_cluster |= has_field(daemon, "cluster");
     check_daemons(report);
@@ -83,7 +84,7 @@ int command_doctor(int argc, char **argv) {
     alarm(DRIVER_TIMEOUT_S);
     check_gpus(report, is_in_cluster);
     alarm(0);
-    check_ucx(is_in_cluster);
+    check_ucx(check_sealing(report));
     check_coordinator(report);
     return has_failure ? EXIT_FAILURE : EXIT_SUCCESS;
 }

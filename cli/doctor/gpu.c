@@ -1,5 +1,4 @@
 /* Checks of the GPUs, as this process sees them. */
-#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,7 +6,9 @@
 
 #include "base/driver.h"
 #include "base/environment.h"
+#include "base/nccl_library.h"
 #include "cli/doctor/checks.h"
+#include "cli/doctor/gpu_engine.h"
 
 /* Returns how many GPUs can be used. */
 static int check_driver(CUdevice devices[static MAX_GPUS]) {
@@ -38,7 +39,7 @@ static int check_driver(CUdevice devices[static MAX_GPUS]) {
     return 0;
 }
 
-static void check_peer_access(const CUdevice *devices, int count) {
+static bool check_peer_access(const CUdevice *devices, int count) {
     for (int from = 0; from < count; from++) {
         for (int to = 0; to < count; to++) {
             int can = from == to;
@@ -50,14 +51,16 @@ static void check_peer_access(const CUdevice *devices, int count) {
             print_remedy(
                 "see 'nvidia-smi topo -p2p r'; turn PCIe ACS off, or keep a job to GPUs that "
                 "reach each other");
-            return;
+            return false;
         }
     }
     print_finding(count > 1 ? HEALTH_OK : HEALTH_SKIP, "peer access", "%s",
                   count > 1 ? "every GPU reaches every other" : "it needs two GPUs");
+    return true;
 }
 
-static void check_mps(CUdevice device, bool has_service) {
+/* Returns whether it is running. */
+static bool check_mps(CUdevice device, bool has_service) {
     const char *folder = environment_text("CUDA_MPS_PIPE_DIRECTORY");
     char control[PATH_MAX];
     snprintf(control, sizeof control, "%s/control", folder ? folder : "/tmp/nvidia-mps");
@@ -68,8 +71,9 @@ static void check_mps(CUdevice device, bool has_service) {
         print_finding(is_needed ? HEALTH_FAIL : HEALTH_WARN, "MPS", "it is not running, so %s",
                       is_needed ? "the worker cannot share a GPU in exclusive-process mode"
                                 : "calls wait for the trainers' time slices");
-        print_remedy("run 'nvidia-cuda-mps-control -d' before the job and its daemon start");
-        return;
+        print_remedy("use 'gradbus run --mps', or run 'nvidia-cuda-mps-control -d' before the job "
+                     "and its daemon start");
+        return false;
     }
     if (has_service) {
         print_finding(
@@ -78,48 +82,35 @@ static void check_mps(CUdevice device, bool has_service) {
             "user's");
         print_remedy("start MPS with -multiuser-server, or give the job its own daemon with "
                      "GRADBUS_EMBEDDED=1");
-        return;
+        return true;
     }
     print_finding(HEALTH_OK, "MPS", "its control socket is %s", control);
+    return true;
 }
 
-static bool is_on_own_path(void *library) {
-    char folder[PATH_MAX] = "";
+static bool is_on_own_path(const char *library) {
     const char *path = environment_text("LD_LIBRARY_PATH");
-    return path && dlinfo(library, RTLD_DI_ORIGIN, folder) == 0 && strstr(path, folder);
+    const char *slash = strrchr(library, '/');
+    return strstr(library, "/nvidia/nccl/lib/") ||
+           (path && slash && memmem(path, strlen(path), library, (size_t)(slash - library)));
 }
 
-static int version_of_nccl(void *library) {
-    int (*get_version)(int *) = (__typeof__(get_version))dlsym(library, "ncclGetVersion");
-    int version = 0;
-    if (get_version)
-        get_version(&version);
-    return version;
-}
-
-static void check_nccl(bool is_in_cluster, bool has_service) {
-    enum { FIRST_WITH_GROUPED_ABORT = 22200 };
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    int version = library ? version_of_nccl(library) : 0;
-    enum health lack = is_in_cluster ? HEALTH_FAIL : HEALTH_WARN;
-    if (!library) {
-        print_finding(lack, "NCCL", "GPU jobs cannot span nodes: %s", dlerror());
-    } else if (dlsym(library, "gradbus_connect")) {
-        print_finding(lack, "NCCL",
-                      "libnccl.so.2 is gradbus's own shim here, and the daemon needs the real one");
-    } else if (!dlsym(library, "ncclCommInitRankConfig")) {
-        print_finding(lack, "NCCL", "it is too old");
-    } else if (version < FIRST_WITH_GROUPED_ABORT) {
+/* Returns whether it loads. */
+static bool check_nccl(bool is_in_cluster, bool has_service) {
+    struct nccl_library nccl;
+    bool loads = nccl_library_open(&nccl) == 0;
+    if (!loads)
+        print_finding(is_in_cluster ? HEALTH_FAIL : HEALTH_WARN, "NCCL",
+                      "GPU jobs cannot span nodes, since %s", error_text());
+    else if (has_service && is_on_own_path(nccl.path))
         print_finding(HEALTH_WARN, "NCCL",
-                      "it aborts one communicator at a time, which may hang with several GPUs");
-    } else if (has_service && is_on_own_path(library)) {
-        print_finding(HEALTH_WARN, "NCCL",
-                      "it was found through LD_LIBRARY_PATH, which the service does not have");
-    } else {
-        print_finding(HEALTH_OK, "NCCL", "%d.%d.%d", version / 10000, version / 100 % 100,
-                      version % 100);
-    }
+                      "%s was found through your environment, which the service does not have",
+                      nccl.path);
+    else
+        print_finding(HEALTH_OK, "NCCL", "%d.%d.%d, at %s", nccl.version / 10000,
+                      nccl.version / 100 % 100, nccl.version % 100, nccl.path);
     print_remedy("put NCCL 2.22 or later on the daemon's library path");
+    return loads;
 }
 
 void check_gpus(const json_t *report, bool is_in_cluster) {
@@ -128,12 +119,14 @@ void check_gpus(const json_t *report, bool is_in_cluster) {
         has_service |= !has_field(daemon, "is_private") && integer_at(daemon, "uid") != geteuid();
     CUdevice devices[MAX_GPUS] = {0};
     int count = check_driver(devices);
-    check_peer_access(devices, count);
+    struct node_facts facts = {.has_peer_access = check_peer_access(devices, count)};
     if (count) {
-        check_mps(devices[0], has_service);
-        check_nccl(is_in_cluster, has_service);
+        facts.has_mps = check_mps(devices[0], has_service);
+        facts.has_nccl = check_nccl(is_in_cluster, has_service);
+        check_gpu_engine(facts, is_in_cluster);
     } else {
         print_finding(HEALTH_SKIP, "MPS", "it needs a GPU");
         print_finding(HEALTH_SKIP, "NCCL", "it needs a GPU");
+        print_finding(HEALTH_SKIP, "GPU engine", "it needs a GPU");
     }
 }

@@ -11,4 +11,5 @@ void check_gpus(UNUSED const json_t *report, UNUSED bool is_in_cluster) {
     print_finding(HEALTH_SKIP, "peer access", "it needs GPU support");
     print_finding(HEALTH_SKIP, "MPS", "it needs GPU support");
     print_finding(HEALTH_SKIP, "NCCL", "it needs GPU support");
+    print_finding(HEALTH_SKIP, "GPU engine", "it needs GPU support");
 }

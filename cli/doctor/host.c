@@ -1,9 +1,7 @@
 /* Checks of the daemons, and of what the kernel allows them and this process. */
-#include <linux/io_uring.h>
 #include <sched.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
 #include "base/cleanup.h"
 #include "base/resources.h"
@@ -14,6 +12,7 @@
 #include "proto/launch.h"
 #include "proto/lookup/installation.h"
 #include "shm/segment.h"
+#include "shm/wait_ring.h"
 
 enum { ENOUGH_DESCRIPTORS = 4096 };
 
@@ -60,19 +59,25 @@ void check_daemons(const json_t *report) {
 }
 
 void check_io_uring(const json_t *report) {
+    int failure = -wait_ring_probe();
     FOR_EACH_DAEMON (daemon, report) {
-        bool has_it = strcmp(text_at(daemon, "loop"), "io_uring") == 0;
-        print_finding(has_it ? HEALTH_OK : HEALTH_WARN, "io_uring",
-                      "the daemon (pid %lld) runs on %s", integer_at(daemon, "pid"),
-                      text_at(daemon, "loop"));
+        bool has_loop = strcmp(text_at(daemon, "loop"), "io_uring") == 0;
+        bool has_waits = strcmp(text_at(daemon, "waits"), "io_uring") == 0;
+        print_finding(has_loop && has_waits && !failure ? HEALTH_OK : HEALTH_WARN, "io_uring",
+                      "the daemon (pid %lld) runs on %s; its engines sleep %s, and ranks that are "
+                      "started here %s",
+                      integer_at(daemon, "pid"), text_at(daemon, "loop"),
+                      has_waits ? "in io_uring" : "behind its loop",
+                      has_waits && !failure ? "in io_uring" : "on plain futexes");
     }
-    if (!has_finding_on("io_uring")) {
-        CLEANUP_CLOSE int fd = (int)syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){0});
-        print_finding(fd < 0 ? HEALTH_WARN : HEALTH_OK, "io_uring", "%s",
-                      fd < 0 ? strerror(errno) : "available");
-    }
-    print_remedy("epoll serves as well; for io_uring, allow it in the seccomp profile and set "
-                 "kernel.io_uring_disabled=0");
+    if (!has_finding_on("io_uring"))
+        print_finding(failure ? HEALTH_WARN : HEALTH_OK, "io_uring", "ranks would sleep %s%s",
+                      failure ? "on plain futexes: " : "in io_uring",
+                      failure ? strerror(failure) : "");
+    print_remedy(
+        "all works without it, but engines wake later, and a daemon's death takes up to 50 "
+        "ms to notice; it needs Linux 6.7, a seccomp profile that allows it, and "
+        "kernel.io_uring_disabled=0");
 }
 
 void check_huge_pages(void) {

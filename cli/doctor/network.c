@@ -9,12 +9,46 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/libraries.h"
+#include "base/parse.h"
+#include "base/text.h"
 #include "cli/doctor/checks.h"
+#include "daemon/config/etcd_urls.h"
 #include "daemon/net/address.h"
+#include "proto/cluster_request.h"
 
 enum { CONNECT_MS = 3000 };
 
-void check_ucx(bool is_in_cluster) {
+static void print_sealing(const char *whose, bool is_trusted) {
+    print_finding(HEALTH_OK, "network data", "%s %s", whose,
+                  is_trusted ? "trusts the network, and seals no data"
+                             : "seals its data, and uses NCCL only between private addresses");
+}
+
+bool check_sealing(const json_t *report) {
+    bool is_any_trusted = false;
+    FOR_EACH_DAEMON (daemon, report) {
+        const json_t *cluster = json_object_get(daemon, "cluster");
+        bool is_trusted = json_is_true(json_object_get(cluster, "trusted_network"));
+        struct text whose = {0};
+        text_append(&whose, "node %s", text_at(daemon, "node"));
+        if (json_is_object(cluster))
+            print_sealing(whose.chars, is_trusted);
+        is_any_trusted |= is_trusted;
+    }
+    if (has_finding_on("network data"))
+        return is_any_trusted;
+    const char *setting = environment_text("GRADBUS_TRUSTED_NETWORK");
+    int is_on = 0;
+    if (setting && parse_switch("GRADBUS_TRUSTED_NETWORK", setting, &is_on) < 0)
+        print_finding(HEALTH_FAIL, "network data", "%s", error_text());
+    else
+        print_sealing("a job's own daemon", is_on);
+    print_remedy("set it to 1 on a private fabric, and otherwise unset it");
+    return is_on;
+}
+
+/* Only RDMA needs it, on a trusted network. */
+void check_ucx(bool is_trusted) {
     void *library = library_open_ucx();
     void (*get_version)(unsigned *, unsigned *, unsigned *) =
         library ? (__typeof__(get_version))dlsym(library, "ucp_get_version") : NULL;
@@ -22,18 +56,20 @@ void check_ucx(bool is_in_cluster) {
     if (get_version)
         get_version(&major, &minor, &release);
     bool is_fit = major > 1 || minor >= LEAST_UCX_MINOR;
-    enum health health = is_fit ? HEALTH_OK : is_in_cluster ? HEALTH_FAIL : HEALTH_WARN;
     bool has_rdma = access("/dev/infiniband", F_OK) == 0;
+    enum health health = is_fit ? HEALTH_OK : is_trusted ? HEALTH_WARN : HEALTH_SKIP;
     Dl_info place;
     if (get_version && dladdr((void *)get_version, &place) &&
         strstr(place.dli_fname, "gradbus.libs/"))
-        print_finding(has_rdma ? HEALTH_WARN : HEALTH_OK, "UCX",
-                      "%u.%u.%u from the wheel, over TCP", major, minor, release);
+        print_finding(has_rdma && is_trusted ? HEALTH_WARN : HEALTH_OK, "UCX",
+                      "%u.%u.%u from the wheel, without RDMA", major, minor, release);
     else if (get_version)
         print_finding(health, "UCX", "%u.%u.%u, %s", major, minor, release,
-                      has_rdma ? "with RDMA devices" : "over TCP");
+                      !has_rdma    ? "unused, as there is no RDMA device"
+                      : is_trusted ? "with RDMA devices"
+                                   : "unused, as RDMA needs --trusted-network");
     else
-        print_finding(health, "UCX", "jobs cannot span nodes: %s", error_text());
+        print_finding(health, "UCX", "jobs cannot use RDMA: %s", error_text());
     print_remedy("install UCX 1.%d or later (Debian's libucx0)", LEAST_UCX_MINOR);
 }
 
@@ -73,6 +109,56 @@ static void check_named_coordinator(const char *named) {
                  "address and the firewall");
 }
 
+/* Returns how many of its members take no connection, and says why. */
+static int try_etcd(char *urls, int *members, struct text *causes) {
+    int failures = 0;
+    for (const char *url; (url = strsep(&urls, ",")); ++*members) {
+        struct host_port place;
+        struct addresses found;
+        host_port_parse("", strrchr(url, '/') + 1, 1, &place);
+        host_port_resolve(&place, &found);
+        int number = ENOENT;
+        for (uint32_t index = 0; number && index < found.count; index++)
+            number = try_connect(&found.each[index]);
+        if (number)
+            text_append(causes, "%s%s: %s", failures++ ? "; " : "", url,
+                        found.error ? gai_strerror(found.error) : strerror(number));
+    }
+    return failures;
+}
+
+static void check_named_etcd(const char *named) {
+    char urls[ETCD_URLS_BYTES];
+    int status = cluster_request_read_environment(urls, sizeof urls);
+    if (status == 0)
+        status = etcd_urls_parse("GRADBUS_ETCD", named, urls);
+    if (status == 0 && !environment_text("GRADBUS_KEY_FILE") && !environment_text("GRADBUS_KEY"))
+        status = ERROR(GRADBUS_EINVAL, "there is no key for the cluster");
+    if (status < 0 || !library_open_curl()) {
+        print_finding(HEALTH_FAIL, "etcd", "%s", error_text());
+        print_remedy("install libcurl, set GRADBUS_ETCD to etcd's URLs, and GRADBUS_KEY_FILE to a "
+                     "file from 'gradbus keygen'");
+        return;
+    }
+    int members = 0;
+    struct text causes = {0};
+    int failures = try_etcd(urls, &members, &causes);
+    enum health health = !failures ? HEALTH_OK : failures < members ? HEALTH_WARN : HEALTH_FAIL;
+    print_finding(health, "etcd", "%s", failures ? causes.chars : "it takes connections");
+    print_remedy("start etcd, and check its addresses and the firewall");
+}
+
+static void check_election(const json_t *daemon, const json_t *etcd) {
+    if (has_field(etcd, "trouble"))
+        print_finding(HEALTH_WARN, "etcd", "node %s %s", text_at(daemon, "node"),
+                      text_at(etcd, "trouble"));
+    else if (has_field(etcd, "coordinator"))
+        print_finding(HEALTH_OK, "etcd", "node %s is elected", text_at(etcd, "coordinator"));
+    else
+        return;
+    print_remedy("mend that; until then no node can be added, and no coordinator replaced");
+}
+
 void check_coordinator(const json_t *report) {
     FOR_EACH_AT (daemon, report, "daemons") {
         const json_t *cluster = json_object_get(daemon, "cluster");
@@ -84,11 +170,14 @@ void check_coordinator(const json_t *report) {
                       has_trouble ? text_at(cluster, "trouble") : "has been admitted");
         print_remedy("start the coordinator, open its port, and give every node the same key file "
                      "and its own name");
+        check_election(daemon, json_object_get(cluster, "etcd"));
     }
     if (has_finding_on("coordinator"))
         return;
     const char *named = environment_text("GRADBUS_COORDINATOR");
-    if (named)
+    if (environment_text("GRADBUS_ETCD"))
+        check_named_etcd(environment_text("GRADBUS_ETCD"));
+    else if (named)
         check_named_coordinator(named);
     else
         print_finding(HEALTH_SKIP, "coordinator", "this node stands alone");

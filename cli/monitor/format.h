@@ -12,5 +12,10 @@ struct size_text format_time(double seconds);
 /* "1.5G of 8G", for a field with "used" and "limit". */
 struct size_text format_use(const json_t *owner, const char *key);
 
+/* What a process is doing, as far as its record tells. */
+static inline const char *process_activity(const json_t *process) {
+    return text_at(process, has_field(process, "activity") ? "activity" : "state");
+}
+
 /* `world`, or for a pair of its ranks `world 0-2`. */
 struct text group_title(const json_t *group);

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "cli/monitor/py_spy.h"
 #include "cli/monitor/query.h"
 #include "proto/endpoint.h"
 #include "proto/records.h"
@@ -67,6 +68,8 @@ static void take_jobs(json_t *to, const json_t *from, const char *key,
         FOR_EACH_AT (group, job, "groups")
             if (!(options->wants & QUERY_RECORDS))
                 json_object_del(group, "record");
+        if (!(options->wants & QUERY_RECORDS))
+            json_object_del(job, "round_events");
         json_array_append(to, job);
     }
 }
@@ -193,6 +196,8 @@ json_t *merged_report_collect(const struct merged_report_options *options) {
         add_all_daemons(report, options);
     if (!named && (options->wants & QUERY_ENDED))
         add_records(report, options);
+    if (options->wants_stacks)
+        py_spy_add_stacks(report, options->has_short_timeout ? NS_PER_S : QUERY_TIMEOUT_NS);
     sort_array(json_object_get(report, "ended"), latest_first, NULL);
     return report;
 }

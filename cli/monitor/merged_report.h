@@ -14,6 +14,7 @@
 struct merged_report_options {
     const char *socket, *job; /* or NULL */
     uint32_t wants;           /* as in a wire_query */
+    bool wants_stacks;        /* py-spy is tried on the ranks that others wait for */
     bool has_short_timeout;   /* slow daemons get little time to answer */
 };
 

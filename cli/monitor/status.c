@@ -6,6 +6,7 @@
 #include "cli/flags.h"
 #include "cli/monitor/format.h"
 #include "cli/monitor/merged_report.h"
+#include "cli/monitor/stacks.h"
 #include "proto/wire.h"
 
 enum { MOST_ENDED = 5, MOST_GROUPS = 8 };
@@ -15,16 +16,17 @@ static const char usage[] =
     "Show this node's jobs, what a stuck one waits for, and how recent ones ended.\n"
     "\n"
     "  --json         print everything as JSON\n"
+    "  --stacks       add the present stack of each rank that others wait for\n"
     "  --all          leave no group or ended job out of the text\n" MERGED_REPORT_USAGE;
 
 struct page {
     double now_s;
-    bool shows_all;
+    bool shows_all, shows_stacks;
 };
 
 static void print_process(const json_t *process) {
     printf("%s, pid %lld, %s", has_field(process, "name") ? text_at(process, "name") : "?",
-           integer_at(process, "pid"), text_at(process, "state"));
+           integer_at(process, "pid"), process_activity(process));
 }
 
 static void print_last_operations(const json_t *group) {
@@ -37,7 +39,7 @@ static void print_last_operations(const json_t *group) {
         printf(": %s", text_at(operation, "outcome"));
         FOR_EACH_AT (rank, operation, "missing")
             printf(rank_index ? ", %lld" : ", without rank %lld", json_integer_value(rank));
-        putchar('\n');
+        printf(has_field(operation, "site") ? " (%s)\n" : "%s\n", text_at(operation, "site"));
     }
 }
 
@@ -53,6 +55,10 @@ static void print_group(const json_t *group, bool has_trouble) {
     if (!has_field(group, "end_reason"))
         printf(", waiting %.0f%% of the time", 100 * number_at(group, "waiting_share"));
     putchar('\n');
+    const json_t *engine = json_object_get(group, "gpu_engine");
+    if (json_is_object(engine))
+        printf("      the GPU engine is \"%s\", because %s\n", text_at(engine, "name"),
+               text_at(engine, "reason"));
     if (has_trouble)
         print_last_operations(group);
     if (has_field(group, "end_reason"))
@@ -87,6 +93,16 @@ static bool is_shown_by_default(const json_t *job, const json_t *group) {
     return !has_field(job, "ended") && !has_field(group, "end_reason") && !has_field(group, "pair");
 }
 
+static void print_line(UNUSED void *context, int depth, const char *text) {
+    printf("      %*s%s\n", 2 * depth, "", text);
+}
+
+static void print_places(const json_t *stall, const struct page *page) {
+    stacks_show_calls(stall, print_line, NULL);
+    if (page->shows_stacks)
+        stacks_show(stall, print_line, NULL);
+}
+
 static void print_job(const json_t *job, const struct page *page) {
     const json_t *failure = json_object_get(job, "failure");
     bool has_trouble = json_is_object(failure) || count_at(job, "stalls") || page->shows_all;
@@ -105,12 +121,18 @@ static void print_job(const json_t *job, const struct page *page) {
                format_bytes(number_at(job, "gpu_memory_bytes")).chars);
     printf(", %lld operations", integer_at(job, "operations"));
     printf(integer_at(job, "rounds") ? ", %lld rounds\n" : "\n", integer_at(job, "rounds"));
-    FOR_EACH_AT (stall, job, "stalls")
+    FOR_EACH_AT (stall, job, "stalls") {
         printf("    %s.\n", text_at(stall, "text"));
+        print_places(stall, page);
+    }
     if (json_is_object(failure))
         printf("    %s: %s.\n", text_at(failure, "status"), text_at(failure, "text"));
     if (has_field(failure, "stall"))
         printf("    By then %s.\n", text_at(json_object_get(failure, "stall"), "text"));
+    print_places(json_object_get(failure, "stall"), page);
+    FOR_EACH_AT (group, job, "groups")
+        if (has_field(group, "straggler"))
+            printf("    %s.\n", text_at(json_object_get(group, "straggler"), "text"));
     if (has_field(job, "is_partial"))
         puts("    There is too much to show it all; ask for this job alone, with --job.");
     size_t shown = 0;
@@ -138,8 +160,15 @@ static void print_daemon(const json_t *daemon, const struct page *page) {
     FOR_EACH_AT (link, cluster, "links")
         links += has_field(link, "is_up");
     if (json_is_object(cluster))
-        printf("  cluster: %s; links to other nodes: %zu\n",
-               has_field(cluster, "trouble") ? text_at(cluster, "trouble") : "admitted", links);
+        printf("  cluster: %s; links to other nodes: %zu; data: %s\n",
+               has_field(cluster, "trouble") ? text_at(cluster, "trouble") : "admitted", links,
+               json_is_true(json_object_get(cluster, "trusted_network"))
+                   ? "not sealed (trusted network)"
+                   : "sealed");
+    const json_t *etcd = json_object_get(cluster, "etcd");
+    if (has_field(etcd, "coordinator"))
+        printf("  elected: node %s%s%s\n", text_at(etcd, "coordinator"),
+               has_field(etcd, "trouble") ? "; this node " : "", text_at(etcd, "trouble"));
     FOR_EACH_AT (user, daemon, "users")
         if (!has_field(daemon, "is_private"))
             printf("  user %s: host memory %s, GPU memory %s, connections %s, groups %s\n",
@@ -152,8 +181,8 @@ static void print_daemon(const json_t *daemon, const struct page *page) {
         puts("  no jobs");
 }
 
-static void print_text(const json_t *report, bool shows_all) {
-    const struct page page = {number_at(report, "time"), shows_all};
+static void print_text(const json_t *report, bool shows_all, bool shows_stacks) {
+    const struct page page = {number_at(report, "time"), shows_all, shows_stacks};
     FOR_EACH_AT (daemon, report, "daemons")
         print_daemon(daemon, &page);
     if (!count_at(report, "daemons"))
@@ -177,11 +206,9 @@ int command_status(int argc, char **argv) {
     bool wants_json = false;
     bool shows_all = false;
     const struct flag flags[] = {
-        {"json", .is_given = &wants_json},
-        {"all", .is_given = &shows_all},
-        {"socket", .text = &options.socket},
-        {"job", .text = &options.job},
-        {0},
+        {"json", .is_given = &wants_json}, {"stacks", .is_given = &options.wants_stacks},
+        {"all", .is_given = &shows_all},   {"socket", .text = &options.socket},
+        {"job", .text = &options.job},     {0},
     };
     if (flags_parse(argc, argv, usage, flags, OPERANDS_NONE, NULL) < 0)
         return EXIT_USAGE;
@@ -193,7 +220,7 @@ int command_status(int argc, char **argv) {
         json_dumpf(report, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(16));
         putchar('\n');
     } else {
-        print_text(report, shows_all);
+        print_text(report, shows_all, options.wants_stacks);
     }
     return fflush(stdout) != 0 || merged_report_has_errors(report) ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -17,8 +17,8 @@ enum { TRACE_VERSION = 1 };
 
 static const char usage[] =
     "Usage: gradbus trace [OPTION]...\n"
-    "Write the last operations of the running jobs, and of the last to have ended, as a\n"
-    "trace for https://ui.perfetto.dev.\n"
+    "Write the last operations and rounds of the running jobs, and of the last to have\n"
+    "ended, as a trace for https://ui.perfetto.dev.\n"
     "\n"
     "  -o, --output FILE  (default: standard output, or in place of a terminal " DEFAULT_FILE
     ")\n" MERGED_REPORT_USAGE;
@@ -89,7 +89,14 @@ static void add_operation(struct trace *trace, const json_t *group, const json_t
     trace->free_ns = MAX(trace->free_ns, arrival_ns);
     end_ns = MAX(end_ns, trace->free_ns);
     json_t *name = json_sprintf("%s #%lld", text_at(call, "operation"), integer_at(call, "number"));
-    add_slice(trace, "operation", name, end_ns, call);
+    if (has_field(operation, "sites")) {
+        json_t *site = json_array_get(json_object_get(operation, "sites"), local_rank);
+        CLEANUP_JSON json_t *own = json_copy(call);
+        json_object_set(own, "site", site);
+        add_slice(trace, "operation", name, end_ns, own);
+    } else {
+        add_slice(trace, "operation", name, end_ns, call);
+    }
     add_instant(trace, "arrival", "arrival", "t", arrival_ns,
                 json_pack("{s:I}", "number", integer_at(call, "number")));
     bool spans_nodes = integer_at(group, "nodes") > 1;
@@ -132,6 +139,57 @@ static void add_group(struct trace *trace, const json_t *group) {
     }
 }
 
+static void add_round(struct trace *trace, const json_t *event) {
+    json_int_t end_ns = MAX(integer_at(event, "ended_ns"), trace->free_ns);
+    CLEANUP_JSON json_t *args =
+        json_pack("{s:s, s:I, s:b}", "closed_by", text_at(event, "words"), "samples",
+                  integer_at(event, "amount"), "is_void", has_field(event, "is_void"));
+    add_slice(trace, "round", json_sprintf("round %lld", integer_at(event, "round")), end_ns, args);
+    add_phase(trace, "open", integer_at(event, "closed_ns"), end_ns);
+    add_phase(trace, "sum", end_ns, end_ns);
+}
+
+static void add_round_event(struct trace *trace, const json_t *event) {
+    const char *kind = text_at(event, "kind");
+    json_int_t end_ns = integer_at(event, "ended_ns");
+    trace->free_ns = MAX(trace->free_ns, MAX(integer_at(event, "began_ns"), trace->origin_ns));
+    if (strcmp(kind, "round") == 0) {
+        add_round(trace, event);
+    } else if (strcmp(kind, "hand-over") == 0) {
+        CLEANUP_JSON json_t *args = json_pack("{s:I}", "version", integer_at(event, "amount"));
+        add_slice(trace, kind, json_string(text_at(event, "words")), MAX(end_ns, trace->free_ns),
+                  args);
+        trace->free_ns = MAX(end_ns, trace->free_ns);
+    } else {
+        json_t *args = json_pack("{s:I}", "round", integer_at(event, "round"));
+        if (integer_at(event, "amount"))
+            json_object_set(args, "samples", json_object_get(event, "amount"));
+        add_instant(trace, kind, text_at(event, "words"), "t", end_ns, args);
+    }
+}
+
+/* Each accumulator has a thread for its rounds, and one for each of this node's members. */
+static void add_rounds(struct trace *trace, const json_t *job) {
+    CLEANUP_JSON json_t *threads = json_object();
+    FOR_EACH_AT (event, job, "round_events") {
+        CLEANUP_JSON json_t *title = json_sprintf(
+            "accumulator %s: %s%s", text_at(event, "accumulator"),
+            has_field(event, "member") ? "member " : "rounds", text_at(event, "member"));
+        const char *key = json_string_value(title);
+        if (!json_object_get(threads, key))
+            json_object_set_new(threads, key, json_array());
+        json_array_append(json_object_get(threads, key), event);
+    }
+    for (void *at = json_object_iter(threads); at; at = json_object_iter_next(threads, at)) {
+        const char *title = json_object_iter_key(at);
+        trace->thread++;
+        trace->free_ns = 0;
+        add_name(trace, "thread_name", json_string(title));
+        FOR_EACH_AT (event, threads, title)
+            add_round_event(trace, event);
+    }
+}
+
 static void add_job(struct trace *trace, const json_t *job) {
     if (has_field(job, "is_partial"))
         fprintf(stderr, "gradbus trace: job \"%s\" has more groups than one trace takes\n",
@@ -146,17 +204,24 @@ static void add_job(struct trace *trace, const json_t *job) {
                     json_pack("{s:s}", "text", text_at(failure, "text")));
     FOR_EACH_AT (group, job, "groups")
         add_group(trace, group);
+    add_rounds(trace, job);
 }
 
-/* Returns 0 if the job has no operation. */
-static json_int_t first_arrival_ns(const json_t *job) {
+static void lower_to(json_int_t *first_ns, json_int_t ns) {
+    if (ns && (!*first_ns || ns < *first_ns))
+        *first_ns = ns;
+}
+
+/* Returns 0 if the job has no operation or round. */
+static json_int_t first_event_ns(const json_t *job) {
     json_int_t first_ns = 0;
     FOR_EACH_AT (group, job, "groups")
         FOR_EACH_AT (operation, json_object_get(group, "record"), "operations")
             FOR_EACH_AT (arrival, operation, "arrivals_ns")
-                if (json_integer_value(arrival) &&
-                    (!first_ns || json_integer_value(arrival) < first_ns))
-                    first_ns = json_integer_value(arrival);
+                lower_to(&first_ns, json_integer_value(arrival));
+    FOR_EACH_AT (event, job, "round_events")
+        lower_to(&first_ns,
+                 integer_at(event, has_field(event, "member") ? "ended_ns" : "began_ns"));
     return first_ns;
 }
 
@@ -166,11 +231,11 @@ static json_t *choose_jobs(const json_t *report) {
     json_t *jobs = json_array();
     FOR_EACH_AT (daemon, report, "daemons")
         FOR_EACH_AT (job, daemon, "jobs")
-            if (first_arrival_ns(job))
+            if (first_event_ns(job))
                 json_array_append(jobs, job);
     const json_t *last = NULL;
     FOR_EACH_AT (job, report, "ended") {
-        if (!first_arrival_ns(job))
+        if (!first_event_ns(job))
             continue;
         last = last ? last : job;
         if (strcmp(text_at(job, "name"), text_at(last, "name")) == 0 &&
@@ -184,7 +249,7 @@ static json_t *choose_jobs(const json_t *report) {
 static json_t *make_trace(const json_t *chosen) {
     struct trace trace = {json_array(), INT64_MAX};
     FOR_EACH_AT (job, chosen, "jobs") {
-        json_int_t first_ns = first_arrival_ns(job);
+        json_int_t first_ns = first_event_ns(job);
         json_int_t failed_ns =
             (json_int_t)(number_at(json_object_get(job, "failure"), "time") * 1e9);
         trace.origin_ns = MIN(trace.origin_ns, failed_ns ? MIN(first_ns, failed_ns) : first_ns);

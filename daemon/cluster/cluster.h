@@ -8,6 +8,7 @@
 
 #include <stdbool.h>
 
+#include "daemon/cluster/attendance.h"
 #include "daemon/cluster/node.h"
 #include "daemon/config/options.h"
 #include "daemon/event/loop.h"
@@ -32,6 +33,10 @@ struct cluster_events {
     void (*from_peer)(struct cluster_events *events, uint64_t id, void *message, size_t bytes);
     /* A DEATH_BEING_CHECKED has been settled. It may be NULL. */
     void (*death_checked)(struct cluster_events *events);
+    /* These two only on an elected coordinator. After the first, which tells of no node's leaving,
+     * it must forget all that it has been told. */
+    void (*stopped_coordinating)(struct cluster_events *events);
+    void (*attendance_changed)(struct cluster_events *events);
 };
 
 /* *cluster is NULL if the options ask for none. */
@@ -44,6 +49,16 @@ void cluster_free(struct cluster *cluster);
 const struct node *cluster_self(const struct cluster *cluster);
 /* NULL while it is admitted, and otherwise why it is not: "cannot reach the coordinator at ...". */
 const char *cluster_trouble(const struct cluster *cluster);
+enum attendance cluster_attendance(const struct cluster *cluster);
+
+struct election_view {
+    const char *coordinator; /* the name of the last that etcd has named, or NULL */
+    uint64_t revision;       /* of its election */
+    const char *trouble;     /* why etcd cannot be used, or NULL */
+};
+
+/* False if the coordinator is a fixed one. */
+bool cluster_show_election(const struct cluster *cluster, struct election_view *view);
 
 struct link_view {
     const char *node; /* NULL for the coordinator, which does not give its name */

@@ -1,5 +1,6 @@
 #include "daemon/cluster/coordinator.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,7 +17,7 @@ struct node_entry {
     struct coordinator *coordinator;
     struct link *link;
     struct node node;
-    uint64_t epoch;
+    uint64_t epoch; /* 0 while it has to wait */
     bool is_on_every_address;
     struct list place;
 };
@@ -51,6 +52,25 @@ static void node_entry_free(struct node_entry *entry) {
     free(entry);
 }
 
+static void review_mandate(struct coordinator *coordinator) {
+    mandate_advance(&coordinator->mandate, clock_now_ns());
+    loop_timer_set(coordinator->terms->loop, &coordinator->review, coordinator->mandate.due_ns);
+}
+
+static void review_soon(struct coordinator *coordinator) {
+    loop_timer_start(coordinator->terms->loop, &coordinator->review, 0);
+}
+
+static void on_review(struct loop_timer *timer) {
+    review_mandate(CONTAINER_OF(timer, struct coordinator, review));
+}
+
+/* After a pause, messages are read before any timer fires. */
+static void review_if_due(struct coordinator *coordinator) {
+    if (coordinator->election && clock_now_ns() >= coordinator->mandate.due_ns)
+        review_mandate(coordinator);
+}
+
 static void remove_node(struct node_entry *entry, const char *fate) {
     struct coordinator *coordinator = entry->coordinator;
     uint64_t id = entry->node.id;
@@ -59,26 +79,49 @@ static void remove_node(struct node_entry *entry, const char *fate) {
     node_entry_free(entry);
     coordinator->epoch++;
     coordinator->departures++;
-    coordinator->terms->events->node_left(coordinator->terms->events, id);
+    if (!coordinator->election) {
+        coordinator->terms->events->node_left(coordinator->terms->events, id);
+        return;
+    }
+    mandate_note_departure(&coordinator->mandate, id, clock_now_ns());
+    election_hurry(coordinator->election);
+    review_soon(coordinator);
 }
 
 static void on_received(struct link *link, struct frame *frame) {
     struct node_entry *entry = link->owner;
-    struct cluster_events *events = entry->coordinator->terms->events;
-    if (frame->kind != FRAME_MESSAGE)
+    struct coordinator *coordinator = entry->coordinator;
+    struct cluster_events *events = coordinator->terms->events;
+    review_if_due(coordinator);
+    bool is_current = entry->epoch && frame->epoch == entry->epoch;
+    if (frame->kind != FRAME_MESSAGE && frame->kind != FRAME_REPORTED) {
         remove_node(entry, "broke the cluster protocol");
-    else if (frame->epoch == entry->epoch)
+    } else if (is_current && frame->kind == FRAME_MESSAGE) {
         events->at_coordinator(events, &entry->node, frame + 1, frame->bytes);
+    } else if (is_current) {
+        mandate_note_report(&coordinator->mandate, entry->node.id);
+        review_soon(coordinator);
+    }
 }
 
 static void on_ended(struct link *link, UNUSED enum link_end end, const char *fate) {
-    remove_node(link->owner, fate);
+    struct node_entry *entry = link->owner;
+    if (entry->coordinator->election && link->was_closed_in_order)
+        deaths_check(entry->coordinator->deaths, entry->node.id, &entry->node.address);
+    remove_node(entry, fate);
 }
 
 static const struct link_events node_entry_events = {NULL, on_received, on_ended};
 
 static void announce(struct node_entry *entry) {
-    link_send(entry->link, FRAME_ADMIT, entry->epoch, &entry->node, sizeof entry->node);
+    if (entry->epoch)
+        link_send(entry->link, FRAME_ADMIT, entry->epoch, &entry->node, sizeof entry->node);
+    else
+        link_send(entry->link, FRAME_WAIT, 0, NULL, 0);
+}
+
+static uint64_t next_epoch(struct coordinator *coordinator) {
+    return !coordinator->election || coordinator->mandate.is_serving ? ++coordinator->epoch : 0;
 }
 
 /* A node on this machine may have come through loopback, and so not know its address. */
@@ -124,6 +167,13 @@ static int clear_name(struct coordinator *coordinator, struct join_frame *join) 
 }
 
 static int admit(struct coordinator *coordinator, struct link *link, struct join_frame *join) {
+    bool trusts_network = join->flags & JOIN_TRUSTS_NETWORK;
+    if (trusts_network != coordinator->terms->trusts_network)
+        return ERROR(GRADBUS_EMISMATCH,
+                     "node %s %s --trusted-network or GRADBUS_TRUSTED_NETWORK=1, and the "
+                     "coordinator %s; give it to all nodes or to none",
+                     join->node.name, trusts_network ? "has" : "lacks",
+                     trusts_network ? "lacks it" : "has it");
     learn_external_address(coordinator, link);
     struct node_entry *former = find_by_id(coordinator, join->node.id);
     if (former)
@@ -132,9 +182,14 @@ static int admit(struct coordinator *coordinator, struct link *link, struct join
     if (status < 0)
         return status;
     struct node_entry *entry = malloc(sizeof *entry);
-    if (!entry)
+    if (!entry ||
+        (coordinator->election && !mandate_note_arrival(&coordinator->mandate, join->node.id))) {
+        free(entry);
         return ERROR_NO_MEMORY();
-    *entry = (struct node_entry){coordinator, link, join->node, ++coordinator->epoch,
+    }
+    if (coordinator->election)
+        review_soon(coordinator);
+    *entry = (struct node_entry){coordinator, link, join->node, next_epoch(coordinator),
                                  (join->flags & JOIN_ON_EVERY_ADDRESS) != 0};
     list_append(bucket_of(coordinator, entry->node.id), &entry->place);
     link->events = &node_entry_events;
@@ -150,11 +205,13 @@ static void refuse(struct link *link, const char *reason) {
 }
 
 void coordinator_consider(struct coordinator *coordinator, struct link *link,
-                          struct join_frame *join) {
+                          struct join_frame *join, uint64_t revision) {
     join->node.id = link->other_id;
     join->node.name[NODE_NAME_BYTES - 1] = '\0';
-    coordinator->is_active |= link->other_id == coordinator->terms->self.id;
-    if (!coordinator->is_active) {
+    review_if_due(coordinator);
+    coordinator->is_active |=
+        !coordinator->election && link->other_id == coordinator->terms->self.id;
+    if (!coordinator->is_active || revision > coordinator->mandate.revision) {
         refuse(link, "it is not the coordinator, or not yet");
     } else if (admit(coordinator, link, join) < 0) {
         log_limited(&coordinator->log_limiter, LOG_WARNING, "refused a node at %s: %s",
@@ -166,7 +223,7 @@ void coordinator_consider(struct coordinator *coordinator, struct link *link,
 void coordinator_tell(struct coordinator *coordinator, uint64_t id, const void *message,
                       size_t bytes) {
     struct node_entry *entry = find_by_id(coordinator, id);
-    if (entry)
+    if (entry && entry->epoch)
         link_send(entry->link, FRAME_MESSAGE, entry->epoch, message, bytes);
 }
 
@@ -185,13 +242,81 @@ void coordinator_show_links(const struct coordinator *coordinator, link_viewer *
     }
 }
 
-void coordinator_init(struct coordinator *coordinator, const struct link_terms *terms) {
-    *coordinator = (struct coordinator){.terms = terms, .epoch = terms->self.id << 32};
+static struct coordinator *holder_of(struct mandate *mandate) {
+    return CONTAINER_OF(mandate, struct coordinator, mandate);
+}
+
+static uint64_t find_earliest_heard(struct mandate *mandate) {
+    const struct coordinator *coordinator = holder_of(mandate);
+    uint64_t earliest_ns = NEVER_NS;
+    for (size_t bucket = 0; bucket < COORDINATOR_BUCKETS; bucket++)
+        LIST_FOR_EACH (place, &coordinator->entries[bucket])
+            if (entry_at(place)->node.id != coordinator->terms->self.id)
+                earliest_ns = MIN(earliest_ns, entry_at(place)->link->heard_ns);
+    return earliest_ns;
+}
+
+static enum death look_up_death(struct mandate *mandate, uint64_t id) {
+    return deaths_look_up(holder_of(mandate)->deaths, id);
+}
+
+static void on_turned(struct mandate *mandate) {
+    struct coordinator *coordinator = holder_of(mandate);
+    if (!mandate->is_serving) {
+        log_line(LOG_WARNING, "stopped coordinating: the lease in etcd has run out, and a node "
+                              "that is out of reach may have been elected");
+        coordinator->terms->events->stopped_coordinating(coordinator->terms->events);
+    }
+    for (size_t bucket = 0; bucket < COORDINATOR_BUCKETS; bucket++) {
+        LIST_FOR_EACH (place, &coordinator->entries[bucket]) {
+            entry_at(place)->epoch = next_epoch(coordinator);
+            announce(entry_at(place));
+        }
+    }
+}
+
+static void on_released(struct mandate *mandate, uint64_t id) {
+    struct cluster_events *events = holder_of(mandate)->terms->events;
+    events->node_left(events, id);
+}
+
+static void on_attendance_changed(struct mandate *mandate) {
+    struct cluster_events *events = holder_of(mandate)->terms->events;
+    events->attendance_changed(events);
+}
+
+void coordinator_take_findings(struct coordinator *coordinator, const struct findings *findings) {
+    const struct elected *elected = &findings->elected;
+    bool was_active = coordinator->is_active;
+    coordinator->is_active = elected->id == coordinator->terms->self.id;
+    if (coordinator->is_active) {
+        mandate_confirm(&coordinator->mandate, elected->revision, findings->asked_ns,
+                        findings->lease_end_ns, findings->listed, findings->listed_count);
+        review_mandate(coordinator);
+    } else if (was_active) {
+        log_line(LOG_WARNING, "stepped down: node %s was elected at revision %" PRIu64,
+                 elected->name, elected->revision);
+        coordinator_deinit(coordinator);
+        coordinator->terms->events->stopped_coordinating(coordinator->terms->events);
+    }
+}
+
+void coordinator_init(struct coordinator *coordinator, const struct link_terms *terms,
+                      struct deaths *deaths) {
+    static const struct mandate_port port = {find_earliest_heard, look_up_death, on_turned,
+                                             on_released, on_attendance_changed};
+    *coordinator =
+        (struct coordinator){.terms = terms, .epoch = terms->self.id << 32, .deaths = deaths};
+    mandate_init(&coordinator->mandate, &port,
+                 terms->self.heartbeat_limit_ns / HEARTBEATS_PER_LIMIT);
+    loop_timer_init(&coordinator->review, on_review);
     for (size_t bucket = 0; bucket < COORDINATOR_BUCKETS; bucket++)
         list_init(&coordinator->entries[bucket]);
 }
 
 void coordinator_deinit(struct coordinator *coordinator) {
+    loop_timer_stop(&coordinator->review);
+    mandate_clear(&coordinator->mandate);
     for (size_t bucket = 0; bucket < COORDINATOR_BUCKETS; bucket++)
         LIST_FOR_EACH (place, &coordinator->entries[bucket])
             node_entry_free(entry_at(place));

@@ -14,6 +14,7 @@ struct link_terms {
     const struct key *key;
     struct proof self;
     struct cluster_events *events;
+    bool trusts_network;
 };
 
 enum link_end {

@@ -31,17 +31,23 @@ static void retry_later(struct membership *membership) {
                      pause_ns - randombytes_uniform((uint32_t)(pause_ns / 2)));
 }
 
+static void end_admission(struct membership *membership) {
+    if (!membership->epoch)
+        return;
+    membership->epoch = 0;
+    membership->pause_ns = FIRST_PAUSE_NS;
+    if (membership->election)
+        election_hurry(membership->election);
+    membership->terms->events->cut_off(membership->terms->events);
+}
+
 static void give_up_link(struct membership *membership, int priority, const char *reason) {
-    link_free(&membership->link);
-    bool was_admitted = membership->epoch != 0;
-    if (was_admitted) {
-        membership->epoch = 0;
+    /* An elected coordinator takes an orderly close for a sign of this daemon's death. */
+    (membership->election ? link_reset : link_free)(&membership->link);
+    if (membership->epoch)
         membership->tried = membership->candidates.count;
-        membership->pause_ns = FIRST_PAUSE_NS;
-    }
     note_trouble(membership, priority, reason);
-    if (was_admitted)
-        membership->terms->events->cut_off(membership->terms->events);
+    end_admission(membership);
     call_next(membership);
 }
 
@@ -56,7 +62,7 @@ static const struct net_address *find_own_address(struct membership *membership,
                                                   struct net_address local) {
     const struct net_address *claimed = acceptor_address(membership->acceptor, LISTENER_CLAIMED);
     const struct net_address *own = acceptor_address(membership->acceptor, LISTENER_OWN);
-    if (claimed || *membership->options->listen.host)
+    if (claimed || *membership->options->listen.host || membership->election)
         return claimed ? claimed : own;
     local.port = 0;
     local = widen(&membership->target, local);
@@ -76,6 +82,10 @@ static void on_opened(struct link *link) {
         give_up_link(membership, LOG_WARNING, strerror(ENOBUFS));
         return;
     }
+    if (membership->election && link->other_id != membership->elected.id) {
+        give_up_link(membership, LOG_NOTICE, "another daemon listens there");
+        return;
+    }
     const struct net_address *own = find_own_address(membership, local);
     if (!own) {
         give_up_link(membership, LOG_WARNING, error_text());
@@ -84,6 +94,7 @@ static void on_opened(struct link *link) {
     struct join_frame join = {membership->self,
                               membership->options->takes_any_name ? JOIN_UNDER_ANY_NAME : 0};
     join.node.address = *own;
+    join.flags |= membership->options->is_trusted ? JOIN_TRUSTS_NETWORK : 0;
     if (address_is_wildcard(own)) {
         if (address_is_ipv4(own) && !address_is_ipv4(&local)) {
             give_up_link(membership, LOG_WARNING,
@@ -93,7 +104,7 @@ static void on_opened(struct link *link) {
         address_take_ip(&join.node.address, &local);
         join.flags |= JOIN_ON_EVERY_ADDRESS;
     }
-    link_send(link, FRAME_JOIN, 0, &join, sizeof join);
+    link_send(link, FRAME_JOIN, membership->elected.revision, &join, sizeof join);
 }
 
 static void take_admission(struct membership *membership, const struct frame *frame) {
@@ -114,6 +125,8 @@ static void take_admission(struct membership *membership, const struct frame *fr
              membership->coordinator_id == membership->self.id ? " as its coordinator" : "",
              (uint32_t)(frame->epoch >> 32), (uint32_t)frame->epoch);
     membership->terms->events->admitted(membership->terms->events);
+    if (membership->election)
+        link_send(membership->link, FRAME_REPORTED, membership->epoch, NULL, 0);
 }
 
 static void on_received(struct link *link, struct frame *frame) {
@@ -124,6 +137,10 @@ static void on_received(struct link *link, struct frame *frame) {
             events->from_coordinator(events, frame + 1, frame->bytes);
     } else if (frame->kind == FRAME_ADMIT && frame->bytes == sizeof(struct node) && frame->epoch) {
         take_admission(membership, frame);
+    } else if (frame->kind == FRAME_WAIT) {
+        note_trouble(membership, LOG_WARNING,
+                     "it waits for etcd, since a node that is out of reach may have been elected");
+        end_admission(membership);
     } else if (frame->kind == FRAME_REFUSE) {
         struct text reason = {0};
         text_append(&reason, "it refused this node: %.*s", (int)frame->bytes, (char *)(frame + 1));
@@ -182,6 +199,11 @@ static void on_resolved(struct loop_watch *watch) {
 
 static void attempt(struct loop_timer *timer) {
     struct membership *membership = CONTAINER_OF(timer, struct membership, retry);
+    if (membership->election) {
+        membership->tried = 0;
+        call_next(membership);
+        return;
+    }
     membership->lookup.fd = resolver_ask(&membership->target);
     if (membership->lookup.fd < 0 || loop_watch(membership->terms->loop, &membership->lookup) < 0) {
         loop_close(membership->terms->loop, &membership->lookup);
@@ -206,13 +228,21 @@ static int listen_as_told(struct membership *membership, const struct host_port 
     if (result < 0)
         return ERROR_SYSTEM(-result, "cannot listen on %s", host_port_text(place).chars);
     const struct net_address *own = acceptor_address(membership->acceptor, LISTENER_OWN);
-    if (*membership->target.host)
+    if (*membership->target.host || *membership->options->etcd.urls)
         return 0;
     const char *loopback = address_is_ipv4(&found.each[0]) ? "127.0.0.1" : "::1";
     text_copy(membership->target.host,
               address_is_wildcard(own) ? loopback : address_ip_text(own).chars, HOST_BYTES);
     membership->target.port = own->port;
     return 0;
+}
+
+static void begin_calling(struct membership *membership) {
+    membership->trouble = (struct text){0};
+    text_append(&membership->trouble, "cannot reach the coordinator at %s: it has not answered yet",
+                host_port_text(&membership->target).chars);
+    membership->pause_ns = FIRST_PAUSE_NS;
+    loop_timer_start(membership->terms->loop, &membership->retry, 0);
 }
 
 int membership_start(struct membership *membership, const struct cluster_options *options,
@@ -224,16 +254,17 @@ int membership_start(struct membership *membership, const struct cluster_options
         .self.id = acceptor->terms->self.id,
         .target = options->coordinator,
         .lookup = {.fd = -1, .ready = on_resolved},
-        .pause_ns = FIRST_PAUSE_NS,
     };
     text_copy(membership->self.name, options->node, NODE_NAME_BYTES);
     loop_timer_init(&membership->retry, attempt);
     int status = *options->listen.host ? listen_as_told(membership, &options->listen) : 0;
     if (status < 0)
         return status;
-    text_append(&membership->trouble, "cannot reach the coordinator at %s: it has not answered yet",
-                host_port_text(&membership->target).chars);
-    loop_timer_start(acceptor->terms->loop, &membership->retry, 0);
+    if (*options->etcd.urls) {
+        membership_forget_coordinator(membership);
+        return 0;
+    }
+    begin_calling(membership);
     return 0;
 }
 
@@ -241,6 +272,32 @@ void membership_stop(struct membership *membership) {
     loop_timer_stop(&membership->retry);
     loop_close(membership->terms->loop, &membership->lookup);
     link_free(&membership->link);
+}
+
+void membership_follow(struct membership *membership, const struct elected *elected) {
+    bool is_another = elected->id != membership->elected.id;
+    if (is_another || elected->revision != membership->elected.revision)
+        log_line(LOG_INFO, "node %s is the coordinator, elected at revision %" PRIu64,
+                 elected->name, elected->revision);
+    membership->elected = *elected;
+    if (!is_another)
+        return;
+    membership->candidates = elected->addresses;
+    const struct net_address *first = elected->addresses.each;
+    text_copy(membership->target.host, address_ip_text(first).chars, HOST_BYTES);
+    membership->target.port = first->port;
+    link_reset(&membership->link);
+    begin_calling(membership);
+    end_admission(membership);
+}
+
+void membership_forget_coordinator(struct membership *membership) {
+    loop_timer_stop(&membership->retry);
+    link_reset(&membership->link);
+    membership->elected = (struct elected){0};
+    membership->target = (struct host_port){0};
+    membership->trouble = (struct text){0};
+    text_append(&membership->trouble, "cannot find the coordinator: etcd names none yet");
 }
 
 void membership_tell(struct membership *membership, const void *message, size_t bytes) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/text.h"
-#include "daemon/cluster/acceptor.h"
+#include "daemon/cluster/election.h"
 
 struct membership {
     const struct cluster_options *options;
@@ -22,6 +22,9 @@ struct membership {
     struct loop_timer retry;
     uint64_t pause_ns;
 
+    struct election *election; /* set by the owner; NULL with a fixed coordinator */
+    struct elected elected;    /* the last that etcd has named */
+
     /* From the latest admission. */
     uint64_t coordinator_id;
     struct net_address coordinator_address;
@@ -31,6 +34,11 @@ struct membership {
 int membership_start(struct membership *membership, const struct cluster_options *options,
                      struct acceptor *acceptor);
 void membership_stop(struct membership *membership);
+
+/* Leaves any other coordinator at once, and calls this one. */
+void membership_follow(struct membership *membership, const struct elected *elected);
+/* For a node that is not admitted: it calls nobody until it is told whom to follow. */
+void membership_forget_coordinator(struct membership *membership);
 
 void membership_tell(struct membership *membership, const void *message, size_t bytes);
 /* Where this daemon reaches that node. */

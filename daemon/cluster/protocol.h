@@ -23,13 +23,15 @@ enum frame_kind {
     FRAME_PEER,    /* the caller is a peer */
     FRAME_GOODBYE, /* from a peer that has no more to say, and back as the receipt */
     FRAME_MESSAGE,
+    FRAME_WAIT,     /* from an elected coordinator that may not serve: the admission has ended */
+    FRAME_REPORTED, /* to an elected coordinator: the node has sent its joins and accumulators */
 };
 
 /* Followed by the payload, padding to FRAME_ALIGNMENT, and the tag. */
 struct frame {
     uint32_t bytes;
     uint32_t kind;
-    uint64_t epoch; /* 0 except between a node and the coordinator */
+    uint64_t epoch; /* 0 except between a node and the coordinator; in a join, the revision */
 };
 
 struct proof {
@@ -40,6 +42,7 @@ struct proof {
 enum {
     JOIN_ON_EVERY_ADDRESS = 1, /* it listens on a wildcard */
     JOIN_UNDER_ANY_NAME = 2,   /* nobody chose its name */
+    JOIN_TRUSTS_NETWORK = 1 << 8,
 };
 
 struct join_frame {

@@ -1,5 +1,6 @@
 #include "daemon/config/keys.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,16 +10,18 @@
 #include "base/resources.h"
 #include "daemon/config/spelling.h"
 
-enum { DEFAULT_MOST_ENGINES = 16 };
+enum { DEFAULT_MOST_ENGINES = 16, CPUS_PER_NETWORK_THREAD = 4 };
 
 #define MOST_HEARTBEAT_LIMIT_NS (24 * 3600 * NS_PER_S)
 /* Any more would be a valid limit in milliseconds too. */
 #define MOST_BARE_HEARTBEAT_LIMIT_S (LEAST_HEARTBEAT_LIMIT_NS / NS_PER_MS - 1)
 
 const char *const key_names[KEY_COUNT] = {
-    "socket",  "socket-mode", "memory-limit", "metrics",         "backing",
-    "engines", "loop",        "gpu-sharing",  "gpu-staging",     "node",
-    "listen",  "coordinator", "key-file",     "heartbeat-limit",
+    "socket",          "socket-mode",   "memory-limit", "metrics",         "backing",
+    "engines",         "loop",          "gpu-sharing",  "gpu-staging",     "node",
+    "listen",          "coordinator",   "etcd",         "cluster-name",    "etcd-ca-file",
+    "etcd-cert-file",  "etcd-key-file", "key-file",     "trusted-network", "network-threads",
+    "heartbeat-limit",
 };
 
 static const char *const backings[] = {"memfd", "posix"};
@@ -35,6 +38,7 @@ void keys_set_defaults(struct options *options) {
         .memory_limit_bytes = resources_memory_limit() / 4 * 3,
         .gpu_staging_bytes = 64 * MIB,
         .heartbeat_limit_ns = 5 * NS_PER_S,
+        .cluster.network_threads = MIN(MAX(cpus / CPUS_PER_NETWORK_THREAD, 1), MAX_NETWORK_THREADS),
     };
     if (is_root || !endpoint_of_user_service(options->socket))
         text_copy(options->socket, SYSTEM_SOCKET, ADDRESS_BYTES);
@@ -76,6 +80,20 @@ static int parse_node(const char *what, const char *text, char node[static NODE_
     return 0;
 }
 
+/* It becomes a part of etcd's keys. */
+static int parse_cluster_name(const char *what, const char *text,
+                              char name[static NODE_NAME_BYTES]) {
+    size_t length = 0;
+    while (isalnum((unsigned char)text[length]) || (text[length] && strchr("-_.", text[length])))
+        length++;
+    if (!length || text[length] || length >= NODE_NAME_BYTES)
+        return ERROR(GRADBUS_EINVAL,
+                     "%s is \"%s\"; it must be 1 to %d letters, digits, '-', '_' or '.'", what,
+                     text, NODE_NAME_BYTES - 1);
+    text_copy(name, text, NODE_NAME_BYTES);
+    return 0;
+}
+
 static int parse_heartbeat_limit(const char *what, const char *text, uint64_t *limit_ns) {
     int status = parse_duration(what, text, MOST_BARE_HEARTBEAT_LIMIT_S, limit_ns);
     if (status == 0 &&
@@ -95,7 +113,7 @@ static int choose(const char *what, const char *text, const char *const *names, 
 int key_set(struct options *options, enum key_id key, const char *what, const char *value) {
     struct cluster_options *cluster = &options->cluster;
     int64_t number = 0;
-    int result = 0;
+    int result = 0, is_on = 0;
     switch (key) {
     case KEY_SOCKET:
         return parse_path(what, value, options->socket, sizeof options->socket);
@@ -136,8 +154,26 @@ int key_set(struct options *options, enum key_id key, const char *what, const ch
         return host_port_parse(what, value, 0, &cluster->listen);
     case KEY_COORDINATOR:
         return host_port_parse(what, value, 1, &cluster->coordinator);
+    case KEY_ETCD:
+        return etcd_urls_parse(what, value, cluster->etcd.urls);
+    case KEY_CLUSTER_NAME:
+        return parse_cluster_name(what, value, cluster->etcd.cluster_name);
+    case KEY_ETCD_CA_FILE:
+        return parse_path(what, value, cluster->etcd.ca_file, PATH_MAX);
+    case KEY_ETCD_CERT_FILE:
+        return parse_path(what, value, cluster->etcd.cert_file, PATH_MAX);
+    case KEY_ETCD_KEY_FILE:
+        return parse_path(what, value, cluster->etcd.key_file, PATH_MAX);
     case KEY_KEY_FILE:
         return parse_path(what, value, cluster->key_file, sizeof cluster->key_file);
+    case KEY_TRUSTED_NETWORK:
+        result = parse_switch(what, value, &is_on);
+        cluster->is_trusted = is_on;
+        break;
+    case KEY_NETWORK_THREADS:
+        result = parse_integer(what, value, 1, MAX_NETWORK_THREADS, &number);
+        cluster->network_threads = (uint32_t)number;
+        break;
     default:
         return parse_heartbeat_limit(what, value, &options->heartbeat_limit_ns);
     }
@@ -180,8 +216,23 @@ const char *key_show(const struct options *options, enum key_id key, struct text
         return show_place(&options->cluster.listen, room);
     case KEY_COORDINATOR:
         return show_place(&options->cluster.coordinator, room);
+    case KEY_ETCD:
+        return options->cluster.etcd.urls;
+    case KEY_CLUSTER_NAME:
+        return options->cluster.etcd.cluster_name;
+    case KEY_ETCD_CA_FILE:
+        return options->cluster.etcd.ca_file;
+    case KEY_ETCD_CERT_FILE:
+        return options->cluster.etcd.cert_file;
+    case KEY_ETCD_KEY_FILE:
+        return options->cluster.etcd.key_file;
     case KEY_KEY_FILE:
         return options->cluster.key_file;
+    case KEY_TRUSTED_NETWORK:
+        return options->cluster.is_trusted ? "yes" : "no";
+    case KEY_NETWORK_THREADS:
+        text_append(room, "%u", options->cluster.network_threads);
+        break;
     default:
         text_append(room, "%gs", ns_to_seconds(options->heartbeat_limit_ns));
     }

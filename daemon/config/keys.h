@@ -17,7 +17,14 @@ enum key_id {
     KEY_NODE,
     KEY_LISTEN,
     KEY_COORDINATOR,
+    KEY_ETCD,
+    KEY_CLUSTER_NAME,
+    KEY_ETCD_CA_FILE,
+    KEY_ETCD_CERT_FILE,
+    KEY_ETCD_KEY_FILE,
     KEY_KEY_FILE,
+    KEY_TRUSTED_NETWORK,
+    KEY_NETWORK_THREADS,
     KEY_HEARTBEAT_LIMIT,
     KEY_COUNT
 };
@@ -29,7 +36,7 @@ static inline const char *key_section(enum key_id key) {
 }
 
 static inline bool key_is_path(enum key_id key, const char *value) {
-    return key == KEY_KEY_FILE || (key == KEY_SOCKET && *value != '@');
+    return (key >= KEY_ETCD_CA_FILE && key <= KEY_KEY_FILE) || (key == KEY_SOCKET && *value != '@');
 }
 
 void keys_set_defaults(struct options *options);

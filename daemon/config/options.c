@@ -9,6 +9,7 @@
 #include "base/version.h"
 #include "daemon/config/file.h"
 #include "daemon/config/keys.h"
+#include "proto/cluster_request.h"
 #include "proto/records.h"
 
 #define CONFIG_FILE "gradbus.conf"
@@ -38,13 +39,24 @@ static const char usage[] =
     "                       device pointers (default: 64M)\n"
     "  --help, --version\n"
     "\n"
-    "In a cluster (it joins none without --listen or --coordinator):\n"
+    "In a cluster (it joins none without --listen, --coordinator or --etcd):\n"
     "  --coordinator ADDR:PORT  the coordinator's address (default: this daemon's own)\n"
     "  --listen ADDR:PORT       where other nodes reach this one (default: a free port on\n"
     "                           the address that reaches the coordinator)\n"
     "  --key-file FILE          the cluster's key, from 'gradbus keygen'\n"
     "  --node NAME              this node's name (default: the host name)\n"
-    "  --heartbeat-limit TIME   how long a node may be silent (default: 5s)\n";
+    "  --trusted-network        send data unsealed, and allow RDMA; all nodes must agree\n"
+    "  --network-threads COUNT  the most that carry one group's data (default: one for\n"
+    "                           every 4 CPUs, at most 4)\n"
+    "  --heartbeat-limit TIME   how long a node may be silent (default: 5s)\n"
+    "\n"
+    "To elect the coordinator, so that any node may be lost:\n"
+    "  --etcd URL[,URL...]      etcd's members, such as http://head:2379\n"
+    "  --cluster-name NAME      tells clusters on one etcd apart (default: " DEFAULT_CLUSTER_NAME
+    ")\n"
+    "  --etcd-ca-file FILE      the authority of etcd's certificate (default: the system's)\n"
+    "  --etcd-cert-file FILE    this daemon's certificate, if etcd asks for one\n"
+    "  --etcd-key-file FILE     that certificate's key (default: in the same file)\n";
 
 enum { FLAG_OF_FIRST_KEY = 256 };
 
@@ -59,6 +71,7 @@ static int next_flag(const struct command_line *line) {
     for (int key = 0; key < KEY_COUNT; key++)
         flags[key] =
             (struct option){key_names[key], required_argument, NULL, FLAG_OF_FIRST_KEY + key};
+    flags[KEY_TRUSTED_NETWORK].has_arg = optional_argument;
     return getopt_long(line->argc, line->argv, ":h", flags, NULL);
 }
 
@@ -68,7 +81,7 @@ static int set_by_flag(struct options *options, int flag) {
     text_append(&what, "--%s", key_names[key]);
     if (key_is_path(key, optarg) && parse_check_path(what.chars, optarg) < 0)
         return GRADBUS_EINVAL;
-    return key_set(options, key, what.chars, optarg);
+    return key_set(options, key, what.chars, optarg ? optarg : "yes");
 }
 
 static int take_flag(struct command_line *line, struct options *options, int flag) {
@@ -118,14 +131,34 @@ static void find_config(const struct command_line *line, char path[static PATH_M
         *path = '\0';
 }
 
+static int check_etcd_settings(const struct cluster_options *options, const char *dashes) {
+    const struct etcd_options *etcd = &options->etcd;
+    bool has_tls_file = *etcd->ca_file || *etcd->cert_file || *etcd->key_file;
+    if (*etcd->urls && *options->coordinator.host)
+        return ERROR(GRADBUS_EINVAL, "set %scoordinator or %setcd, but not both", dashes, dashes);
+    if (!*etcd->urls && (has_tls_file || *etcd->cluster_name))
+        return ERROR(GRADBUS_EINVAL, "%scluster-name and the files for etcd need %setcd", dashes,
+                     dashes);
+    if (has_tls_file && strstr(etcd->urls, "http://"))
+        return ERROR(GRADBUS_EINVAL, "the files for etcd are for TLS, so its URLs need https://");
+    if (*etcd->key_file && !*etcd->cert_file)
+        return ERROR(GRADBUS_EINVAL, "%setcd-key-file needs %setcd-cert-file", dashes, dashes);
+    return 0;
+}
+
 int settings_check(const struct cluster_options *options, const char *dashes) {
+    if (check_etcd_settings(options, dashes) < 0)
+        return GRADBUS_EINVAL;
+    if (*options->etcd.urls && !*options->key_file)
+        return ERROR(GRADBUS_EINVAL, "%setcd needs %skey-file; " WHERE_KEYS_COME_FROM, dashes,
+                     dashes);
     if (cluster_options_are_set(options) && !*options->key_file)
         return ERROR(GRADBUS_EINVAL,
                      "%slisten and %scoordinator need %skey-file; " WHERE_KEYS_COME_FROM, dashes,
                      dashes, dashes);
     if (!cluster_options_are_set(options) && *options->key_file)
-        return ERROR(GRADBUS_EINVAL, "%skey-file needs %slisten or %scoordinator", dashes, dashes,
-                     dashes);
+        return ERROR(GRADBUS_EINVAL, "%skey-file needs %slisten or %scoordinator, or %setcd",
+                     dashes, dashes, dashes, dashes);
     return 0;
 }
 
@@ -161,9 +194,9 @@ static int read_key_from_environment(struct key *key) {
     if (path && text)
         return ERROR(GRADBUS_EINVAL, "set GRADBUS_KEY_FILE or GRADBUS_KEY, but not both");
     if (!path && !text)
-        return ERROR(
-            GRADBUS_EINVAL,
-            "GRADBUS_COORDINATOR needs GRADBUS_KEY_FILE or GRADBUS_KEY; " WHERE_KEYS_COME_FROM);
+        return ERROR(GRADBUS_EINVAL,
+                     "%s needs GRADBUS_KEY_FILE or GRADBUS_KEY; " WHERE_KEYS_COME_FROM,
+                     environment_text("GRADBUS_ETCD") ? "GRADBUS_ETCD" : "GRADBUS_COORDINATOR");
     if (check_path_variable("GRADBUS_KEY_FILE") < 0)
         return GRADBUS_EINVAL;
     return path ? key_read(path, key) : key_parse("GRADBUS_KEY", text, key);
@@ -171,7 +204,19 @@ static int read_key_from_environment(struct key *key) {
 
 static int set_by_variable(struct options *options, enum key_id key, const char *name) {
     const char *value = environment_text(name);
+    if (value && key_is_path(key, value) && parse_check_path(name, value) < 0)
+        return GRADBUS_EINVAL;
     return value ? key_set(options, key, name, value) : 0;
+}
+
+static int read_etcd_from_environment(struct options *options) {
+    if (set_by_variable(options, KEY_ETCD, "GRADBUS_ETCD") < 0 ||
+        set_by_variable(options, KEY_CLUSTER_NAME, "GRADBUS_CLUSTER_NAME") < 0 ||
+        set_by_variable(options, KEY_ETCD_CA_FILE, "GRADBUS_ETCD_CA_FILE") < 0 ||
+        set_by_variable(options, KEY_ETCD_CERT_FILE, "GRADBUS_ETCD_CERT_FILE") < 0 ||
+        set_by_variable(options, KEY_ETCD_KEY_FILE, "GRADBUS_ETCD_KEY_FILE") < 0)
+        return GRADBUS_EINVAL;
+    return check_etcd_settings(&options->cluster, "");
 }
 
 static int read_cluster_from_environment(struct options *options) {
@@ -180,7 +225,8 @@ static int read_cluster_from_environment(struct options *options) {
     if (set_by_variable(options, KEY_COORDINATOR, "GRADBUS_COORDINATOR") < 0 ||
         set_by_variable(options, KEY_LISTEN, "GRADBUS_LISTEN") < 0 ||
         set_by_variable(options, KEY_NODE, "GRADBUS_NODE") < 0 ||
-        set_by_variable(options, KEY_HEARTBEAT_LIMIT, "GRADBUS_HEARTBEAT_LIMIT") < 0)
+        set_by_variable(options, KEY_HEARTBEAT_LIMIT, "GRADBUS_HEARTBEAT_LIMIT") < 0 ||
+        (environment_text("GRADBUS_ETCD") && read_etcd_from_environment(options) < 0))
         return GRADBUS_EINVAL;
     return read_key_from_environment(&options->cluster.key);
 }
@@ -193,6 +239,29 @@ static void forget_key_text(void) {
     unsetenv("GRADBUS_KEY");
 }
 
+/* It is read at each new connection, when a launched daemon has left its working directory. Links
+ * are not followed, since a renewed certificate may lie at a link's new target. */
+static int settle_tls_file(enum key_id key, char path[static PATH_MAX]) {
+    char whole[2 * PATH_MAX];
+    if (*path && *path != '/' && getcwd(whole, PATH_MAX)) {
+        snprintf(whole + strlen(whole), PATH_MAX, "/%s", path);
+        text_copy(path, whole, PATH_MAX);
+    }
+    if (*path && access(path, R_OK) < 0)
+        return ERROR(GRADBUS_EINVAL, "cannot read the %s %s: %s", key_names[key], path,
+                     strerror(errno));
+    return 0;
+}
+
+static int complete_etcd(struct etcd_options *etcd) {
+    if (!*etcd->cluster_name)
+        text_copy(etcd->cluster_name, DEFAULT_CLUSTER_NAME, NODE_NAME_BYTES);
+    if (settle_tls_file(KEY_ETCD_CA_FILE, etcd->ca_file) < 0 ||
+        settle_tls_file(KEY_ETCD_CERT_FILE, etcd->cert_file) < 0)
+        return GRADBUS_EINVAL;
+    return settle_tls_file(KEY_ETCD_KEY_FILE, etcd->key_file);
+}
+
 static int complete_cluster(struct options *options) {
     struct cluster_options *cluster = &options->cluster;
     char host[HOST_BYTES] = "";
@@ -202,17 +271,19 @@ static int complete_cluster(struct options *options) {
     int status = 0;
     if (*cluster->key_file)
         status = key_read(cluster->key_file, &cluster->key);
-    else if (options->launcher && environment_text("GRADBUS_COORDINATOR"))
+    else if (options->launcher && cluster_request_is_in_environment())
         status = read_cluster_from_environment(options);
     forget_key_text();
-    return status;
+    return status == 0 && *cluster->etcd.urls ? complete_etcd(&cluster->etcd) : status;
 }
 
 int options_load(struct options *options, const struct command_line *line) {
     keys_set_defaults(options);
     options->launcher = line->launcher;
     find_config(line, options->config);
-    int status = *options->config ? config_read(options, options->config) : 0;
+    int status = set_by_variable(options, KEY_TRUSTED_NETWORK, "GRADBUS_TRUSTED_NETWORK");
+    if (status == 0 && *options->config)
+        status = config_read(options, options->config);
     optind = 0;
     for (int flag; status == 0 && (flag = next_flag(line)) >= 0;)
         status = flag >= FLAG_OF_FIRST_KEY ? set_by_flag(options, flag) : 0;

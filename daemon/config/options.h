@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "daemon/config/cluster_key.h"
+#include "daemon/config/etcd_urls.h"
 #include "daemon/config/quotas.h"
 #include "daemon/event/loop.h"
 #include "daemon/net/address.h"
@@ -12,15 +13,24 @@
 /* A launched daemon inherits its listening socket, and serves its own user alone. */
 enum launcher { LAUNCHER_NONE, LAUNCHER_LIBRARY, LAUNCHER_RUN };
 
-enum { MAX_ENGINES = 256 };
+enum { MAX_ENGINES = 256, MAX_NETWORK_THREADS = 4 };
 
 #define LEAST_HEARTBEAT_LIMIT_NS (100 * NS_PER_MS)
+
+struct etcd_options {
+    char urls[ETCD_URLS_BYTES]; /* empty with a fixed coordinator */
+    char cluster_name[NODE_NAME_BYTES];
+    char ca_file[PATH_MAX], cert_file[PATH_MAX], key_file[PATH_MAX];
+};
 
 struct cluster_options {
     char node[NODE_NAME_BYTES];
     struct host_port listen, coordinator;
     char key_file[PATH_MAX];
     struct key key;
+    struct etcd_options etcd;
+    uint32_t network_threads;
+    bool is_trusted;         /* data between nodes is not sealed */
     bool claims_coordinator; /* it listens at the coordinator's address if it can */
     bool takes_any_name;     /* the coordinator may alter its name to make it unique */
 };
@@ -57,7 +67,7 @@ struct command_line {
 };
 
 static inline bool cluster_options_are_set(const struct cluster_options *options) {
-    return *options->listen.host || *options->coordinator.host;
+    return *options->listen.host || *options->coordinator.host || *options->etcd.urls;
 }
 
 /* Checks the settings against each other. `dashes` goes before their names. */

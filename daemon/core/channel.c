@@ -7,9 +7,10 @@
 
 /* The parts of the rings that the daemon reads at any time. */
 static int reserve_entries(const struct segment *segment, uint32_t ranks) {
-    int status = segment_reserve(segment, 0, channel_bytes(0));
+    int status = segment_reserve(segment, 0, channel_area_offset(ranks, 0));
     for (uint32_t rank = 0; rank < ranks && status == 0; rank++)
-        status = segment_reserve(segment, channel_bytes(rank), offsetof(struct ring, staging));
+        status = segment_reserve(segment, channel_area_offset(ranks, rank),
+                                 offsetof(struct rank_area, staging));
     return status;
 }
 
@@ -19,8 +20,8 @@ static void reserve_staging(struct pager_work *pager_work) {
     uint32_t ranks = channel->group->group_page.size;
     int status = 0;
     for (uint32_t rank = 0; rank < ranks && status == 0; rank++) {
-        size_t start = channel_bytes(rank) + offsetof(struct ring, staging);
-        size_t end = rank + 1 < ranks ? channel_bytes(rank + 1) : segment->bytes;
+        size_t start = channel_area_offset(ranks, rank) + offsetof(struct rank_area, staging);
+        size_t end = rank + 1 < ranks ? channel_area_offset(ranks, rank + 1) : segment->bytes;
         status = segment_reserve(segment, start, end - start);
     }
     headroom_settle(segment->bytes);

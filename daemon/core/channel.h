@@ -38,7 +38,9 @@ struct channel {
     struct paid_segment signals;
     struct signal_page *_Atomic signal_page; /* the same, for the proxy */
 
-    struct timing timings[RING_ENTRIES];
+    uint64_t timed_operations; /* that the histograms have counted */
+    /* By number. The daemon may be a whole ring ahead of the ranks' past calls. */
+    struct timing timings[PAST_CALLS + RING_ENTRIES];
 };
 
 /* Creates group->channels[index] if it is not there yet. */
@@ -48,7 +50,7 @@ int channel_share(struct member *member, uint32_t index);
 void channel_free(struct channel *channel);
 
 static inline struct timing *channel_timing(struct channel *channel, uint64_t sequence) {
-    return &channel->timings[sequence % RING_ENTRIES];
+    return &channel->timings[sequence_number(sequence) % ARRAY_LENGTH(channel->timings)];
 }
 
 static inline void timing_note(_Atomic uint64_t *ticks) {

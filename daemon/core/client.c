@@ -10,6 +10,8 @@
 #include "daemon/cluster/cluster.h"
 #include "daemon/core/group.h"
 #include "daemon/core/owned_memory.h"
+#include "daemon/core/whereabouts.h"
+#include "proto/cluster_request.h"
 #include "proto/daemon_info.h"
 
 /* A process may be in many groups, and one status report should read its state once. */
@@ -22,6 +24,11 @@ static void describe(const struct core *core, struct daemon_info *info) {
     if (!core->cluster)
         return;
     const struct cluster_options *options = &core->options->cluster;
+    if (*options->etcd.urls) {
+        cluster_request_name_etcd(info->coordinator_host, sizeof info->coordinator_host,
+                                  options->etcd.cluster_name, options->etcd.urls);
+        return;
+    }
     const struct host_port *listen = &options->listen;
     const struct host_port *place = *options->coordinator.host ? &options->coordinator : listen;
     text_copy(info->coordinator_host, place->host, sizeof info->coordinator_host);
@@ -32,18 +39,19 @@ static void describe(const struct core *core, struct daemon_info *info) {
 }
 
 /* `info` is for a welcome that refuses nothing. */
-static int welcome(int fd, int status, const struct daemon_info *info) {
+static int welcome(int fd, int status, const struct daemon_info *info, int exit_pipe) {
     struct wire_welcome message = {WIRE_MAGIC, WIRE_VERSION, WIRE_VERSION, 0, status, getpid(), ""};
     if (status < 0)
         text_copy(message.text, error_text(), sizeof message.text);
     else if (info)
         memcpy(message.text, info, sizeof *info);
-    return wire_send(fd, &message, sizeof message, NULL);
+    return wire_send(fd, &message, sizeof message,
+                     exit_pipe < 0 ? NULL : &(struct wire_fds){{exit_pipe}, 1});
 }
 
 void client_refuse(int fd, int status) {
     log_line(LOG_WARNING, "refused a connection: %s", error_text());
-    welcome(fd, status, NULL);
+    welcome(fd, status, NULL, -1);
 }
 
 void client_hang_up(const struct client *client, int number) {
@@ -57,7 +65,8 @@ void client_hang_up(const struct client *client, int number) {
 void client_welcome(const struct client *client, int status) {
     struct daemon_info info;
     describe(client->core, &info);
-    int result = welcome(client->socket.fd, status, &info);
+    int result =
+        welcome(client->socket.fd, status, &info, client->job ? client->core->exit_pipe[0] : -1);
     if (result < 0)
         client_hang_up(client, -result);
 }
@@ -66,6 +75,7 @@ const struct process *client_look(struct client *client) {
     uint64_t now_ns = clock_now_ns();
     if (now_ns >= client->looked_ns + LOOK_LIFE_NS) {
         process_look(&client->process);
+        client->process.state = whereabouts_refine(client, client->process.state);
         client->looked_ns = now_ns;
     }
     return &client->process;
@@ -95,6 +105,7 @@ void client_drop(struct client *client, const char *fate) {
     charge_release(&client->charge);
     payer_deinit(&client->payer);
     loop_timer_stop(&client->greeting);
+    stack_query_close(client);
     loop_close(core->loop, &client->death);
     loop_close(core->loop, &client->socket);
     list_remove(&client->link);
@@ -125,7 +136,8 @@ struct client *client_new(struct core *core, int fd) {
     struct client *client = malloc(sizeof *client);
     if (!client)
         return NULL;
-    *client = (struct client){.core = core, .socket.fd = fd, .death.fd = -1};
+    *client =
+        (struct client){.core = core, .socket.fd = fd, .death.fd = -1, .stack_query.socket.fd = -1};
     loop_timer_init(&client->greeting, NULL);
     list_init(&client->owned);
     list_init(&client->opening);

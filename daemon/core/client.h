@@ -2,7 +2,9 @@
 #pragma once
 
 #include "base/process.h"
+#include "base/resources.h"
 #include "daemon/core/job.h"
+#include "daemon/core/stack_query.h"
 
 /* Its socket and its pidfd. */
 enum { CLIENT_DESCRIPTORS = 2 };
@@ -25,6 +27,9 @@ struct client {
     bool is_over_quota; /* so it may only be a monitor */
     struct process process;
     uint64_t looked_ns;
+    struct stack_query stack_query;
+    struct oom_counter oom_counter;
+    bool has_enrolled; /* and so has paid for a doorbell */
     struct loop_watch socket, death;
     struct loop_timer greeting;
 

@@ -4,8 +4,12 @@
 
 void core_init(struct core *core, const struct core_hooks *hooks, const struct options *options,
                struct loop *loop) {
-    *core =
-        (struct core){hooks, options, loop, .users.options = options, .began_ns = clock_now_ns()};
+    *core = (struct core){hooks,
+                          options,
+                          loop,
+                          .users.options = options,
+                          .exit_pipe = {-1, -1},
+                          .began_ns = clock_now_ns()};
     pager_init(&core->pager, loop);
     pager_init(&core->urgent_pager, loop);
     list_init(&core->users.all);

@@ -32,6 +32,10 @@ struct core {
     struct users users;
     struct list clients, jobs;
     struct cluster *cluster; /* NULL on a node that stands alone */
+    /* Ranks that sleep in io_uring poll its read end. A socket would tell them of this process's
+     * death some milliseconds later, once the kernel has taken the loop's io_uring apart. Both ends
+     * are -1 where futexes cannot be awaited through io_uring. */
+    int exit_pipe[2];
     uint64_t began_ns;
     bool is_stopping; /* the clients live on, and keep what is in their buffers */
 };
@@ -42,6 +46,10 @@ void core_init(struct core *core, const struct core_hooks *hooks, const struct o
 const char *core_node_name(const struct core *core);
 /* Why this node cannot reach the coordinator. NULL if it can, or is in no cluster. */
 const char *core_cluster_trouble(const struct core *core);
+
+static inline bool core_waits_in_io_uring(const struct core *core) {
+    return core->exit_pipe[0] >= 0;
+}
 
 static inline void core_note_activity(struct core *core) {
     core->hooks->activity_changed(core);

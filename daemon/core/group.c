@@ -7,6 +7,7 @@
 #include "daemon/core/channel.h"
 #include "daemon/core/owned_memory.h"
 #include "daemon/core/pairs.h"
+#include "daemon/core/whereabouts.h"
 #include "shm/doorbell.h"
 
 /* Every waiting rank reports a stall, and one line is enough. */
@@ -63,6 +64,10 @@ static void fail_for_departure(struct group *group, uint32_t local_rank, const c
     struct text text = {0};
     text_append(&text, "rank %u (pid %d) %s", group_page_title(&group->group_page, member->rank),
                 member->client ? member->client->pid : shared->pid, fate);
+    if (member->client && !group_page_has_failed(&group->group_page)) {
+        const struct last_call last = whereabouts_last_call(member->client);
+        last_call_describe(&last, "; its last call was ", &text);
+    }
     /* Before the failure, so that nobody waits for the tasks that it held. */
     if (!group->job->core->is_stopping) {
         atomic_store_explicit(&shared->gone, 1, memory_order_release);
@@ -180,6 +185,9 @@ struct wire_reply member_reply(const struct member *member) {
     reply.group.size = group->size;
     reply.group.local_rank = group->placement ? (uint32_t)(member - group->members) : 0;
     reply.group.local_ranks = group->placement ? group->group_page.size : 0;
+    reply.group.options = group->options;
+    reply.group.shares_process = group->shares_process;
+    reply.group.avoids_nccl = group->avoids_nccl;
     text_copy(reply.group.name, group->group_page.name, sizeof reply.group.name);
     return reply;
 }
@@ -240,6 +248,13 @@ void group_warn(struct group *group, const char *text) {
         return;
     group->last_warning_ns = now_ns;
     job_log(group->job, LOG_WARNING, "%s", text);
+}
+
+struct client *group_client_of(const struct group *group, uint32_t rank) {
+    for (uint32_t local_rank = 0; local_rank < group->group_page.size; local_rank++)
+        if (group->members[local_rank].rank == rank)
+            return group->members[local_rank].client;
+    return NULL;
 }
 
 void group_look_at_ranks(struct group *group) {

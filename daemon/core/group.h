@@ -53,8 +53,10 @@ struct group {
 
     struct paid_segment memory;
     struct group_page group_page;
-    uint32_t size;    /* on all nodes */
-    uint32_t options; /* GROUP_OPTIONS */
+    uint32_t size;       /* on all nodes */
+    uint32_t options;    /* GROUP_OPTIONS */
+    bool shares_process; /* only between nodes: two ranks on any are in one process */
+    bool avoids_nccl;    /* its data would cross a public network unsealed */
     uint64_t gpu_staging_bytes;
     const struct placement *placement; /* NULL if all its ranks are on this node */
     uint64_t id;                       /* the same on every node, if it has several */
@@ -62,6 +64,7 @@ struct group {
     struct channel *channels[MAX_CHANNELS];
 
     bool was_joined;           /* formed by name, and not from a parent */
+    bool has_no_late_workers;  /* found after its failure, when no task can start any more */
     _Atomic bool has_failed;   /* unlike the group page's word, out of the clients' reach */
     bool uses_gpu;             /* a worker has had one of its channels */
     bool are_mailboxes_closed; /* its GPU workers can no longer reach each other */
@@ -74,6 +77,7 @@ struct group {
     /* For the monitor. */
     uint64_t serial, failed_ns;
     struct throughput counted;
+    uint32_t inquiries; /* under way */
 
     struct member members[]; /* by local rank; `client` is NULL once it has gone */
 };
@@ -110,5 +114,7 @@ void group_fail(struct group *group, int status, const char *text, const struct 
 void group_notice_failure(struct group *group);
 void group_warn(struct group *group, const char *text);
 
+/* NULL if that rank is on another node, or has gone. */
+struct client *group_client_of(const struct group *group, uint32_t rank);
 /* Brings the members' processes up to date. */
 void group_look_at_ranks(struct group *group);

@@ -10,6 +10,7 @@
 
 struct group;
 struct job_subscription;
+struct round_event;
 
 struct job_events {
     /* Before its groups fail. */
@@ -26,6 +27,8 @@ struct job_events {
     void (*group_failed)(struct job_subscription *subscription, struct group *group);
     /* The group is still whole. */
     void (*group_freeing)(struct job_subscription *subscription, struct group *group);
+    /* In one of its accumulators. */
+    void (*round_event)(struct job_subscription *subscription, const struct round_event *event);
 };
 
 struct job_subscription {

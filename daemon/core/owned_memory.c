@@ -62,11 +62,13 @@ void owned_memory_free_all(struct client *client) {
 /* Whether a worker may still be running a task of a group that has failed. */
 static bool has_late_workers(const struct job *job) {
     LIST_FOR_EACH_OF (struct group, group, &job->groups) {
-        if (!group_has_failed(group) && !group_page_has_failed(&group->group_page))
+        if (group->has_no_late_workers ||
+            (!group_has_failed(group) && !group_page_has_failed(&group->group_page)))
             continue;
         for (uint32_t index = 0; index < MAX_CHANNELS; index++)
             if (group->channels[index] && stall_has_claimants(&group->channels[index]->map, true))
                 return true;
+        group->has_no_late_workers = group_has_failed(group);
     }
     return false;
 }

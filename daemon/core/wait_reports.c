@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "collective/deadlock.h"
+#include "daemon/core/whereabouts.h"
 
 /* A pair's ranks and channels are not the ones that people know. */
 static const char *explain(const struct group *group, struct text *cycle) {
@@ -15,6 +16,19 @@ static const char *explain(const struct group *group, struct text *cycle) {
                     pair->ranks[0], pair->ranks[1]);
     }
     return cycle->chars;
+}
+
+static void add_places(const struct group *group, struct text *text) {
+    struct waiters waiters = {0};
+    for (uint32_t local_rank = 0; local_rank < group->group_page.size; local_rank++) {
+        const struct member *member = &group->members[local_rank];
+        const struct last_call last =
+            member->client ? whereabouts_last_call(member->client) : (struct last_call){0};
+        if (last.map && !sequence_before(last.sequence, ring_retired(last.map, last.local_rank)))
+            waiters_add(&waiters, call_site_of(last.map, last.local_rank, last.sequence),
+                        group_page_title(&group->group_page, member->rank));
+    }
+    waiters_describe(&waiters, text);
 }
 
 void wait_reports_take(struct group *group, const struct wait_report *wait_report, bool is_local) {
@@ -33,11 +47,13 @@ void wait_reports_take(struct group *group, const struct wait_report *wait_repor
     struct text text = {0};
     if (is_news && deadlock_find(group->wait_reports, &cycle)) {
         text_append(&text, "the ranks are deadlocked: %s", explain(group, &cycle));
+        add_places(group, &text);
         group_fail(group, GRADBUS_EDEADLOCK, text.chars, NULL);
     } else if (wait_report->has_timed_out &&
                deadlock_suspect(group->wait_reports, wait_report->channel, &cycle)) {
         text_append(&text, "the ranks timed out waiting for each other: %s",
                     explain(group, &cycle));
+        add_places(group, &text);
         group_fail(group, GRADBUS_ETIMEOUT, text.chars, NULL);
     }
 }

@@ -42,9 +42,15 @@ static void finish(struct execution *execution) {
         charge_release(&backing_of(work->to)->charge);
     if (execution->status < 0)
         error_restore(&execution->reason);
+    /* Each member has a slot zeroed in each round. A stopped loop would never get to the batch. */
+    bool can_wait =
+        work->kind == WORK_ZERO && execution->status == 0 && !instance->registry->core->is_stopping;
     work_finish(work, execution->status, !execution->is_flawed);
     free(execution);
-    instance_advance_and_deliver(instance);
+    if (can_wait)
+        instance_advance_soon(instance, NULL);
+    else
+        instance_advance_and_deliver(instance);
 }
 
 static int start_on_gpu(struct execution *execution);

@@ -11,6 +11,7 @@
 #include "daemon/cluster/cluster.h"
 #include "daemon/elastic/backing.h"
 #include "daemon/elastic/executor.h"
+#include "daemon/elastic/round_events.h"
 
 static void tell(struct participant *participant, const struct message *message, size_t bytes) {
     registry_tell_round_coordinator(instance_of(participant)->registry, message, bytes);
@@ -74,8 +75,12 @@ static void form(struct participant *participant, uint64_t topology, uint32_t nu
         round_proxy_stop(&instance->proxy);
         return;
     }
-    *opening = (struct opening){
-        {on_opened}, instance, topology, number, cluster_self(registry->core->cluster)->address};
+    *opening = (struct opening){{on_opened},
+                                instance,
+                                topology,
+                                number,
+                                cluster_self(registry->core->cluster)->address,
+                                &registry->core->options->cluster};
     instance->openings++;
     round_proxy_open(instance->proxy, opening);
 }
@@ -100,6 +105,25 @@ static const struct participant_port port = {
 
 static void on_due(struct loop_timer *timer) {
     instance_advance_and_deliver(CONTAINER_OF(timer, struct instance, timer));
+}
+
+static void on_batch(struct loop_timer *timer) {
+    struct instance *instance = CONTAINER_OF(timer, struct instance, batch);
+    struct list calls;
+    list_init(&calls);
+    list_move_all(&calls, &instance->batch_calls);
+    instance_advance_and_deliver(instance);
+    for (struct list *link; (link = list_pop(&calls));) {
+        struct loop_call *call = CONTAINER_OF(link, struct loop_call, link);
+        call->run(call);
+    }
+}
+
+void instance_advance_soon(struct instance *instance, struct loop_call *then) {
+    if (then)
+        list_append(&instance->batch_calls, &then->link);
+    if (list_is_empty(&instance->batch.link))
+        loop_timer_set_running(instance->registry->core->loop, &instance->batch, 0);
 }
 
 int instance_open(struct registry *registry, struct job *job, const char *name,
@@ -132,6 +156,8 @@ int instance_open(struct registry *registry, struct job *job, const char *name,
     instance->job = job;
     instance->registry = registry;
     loop_timer_init(&instance->timer, on_due);
+    loop_timer_init(&instance->batch, on_batch);
+    list_init(&instance->batch_calls);
     list_append(&registry->instances, &instance->link);
     return 0;
 }
@@ -145,6 +171,10 @@ static void count_rounds(struct instance *instance) {
         instance->job->rounds += rounds;
         instance->job->payer.user->meter->rounds += rounds;
     }
+    uint64_t began_ns = rounds == 1 ? instance->round_began_ns : 0;
+    if (began_ns)
+        histogram_add(&instance->job->payer.user->meter->round_times, clock_now_ns() - began_ns);
+    round_events_review(instance, began_ns);
     bool is_under_way = participant->started_through > participant->head.round ||
                         participant->node_status.tallies->has_gradients;
     if (rounds || !is_under_way || !instance->round_began_ns)
@@ -173,6 +203,7 @@ void instance_advance(struct instance *instance) {
     round_proxy_stop(&instance->proxy);
     participant_deinit(&instance->participant);
     loop_timer_stop(&instance->timer);
+    loop_timer_stop(&instance->batch);
     list_remove(&instance->link);
     charge_release(&instance->charge);
     job_exit(instance->job);

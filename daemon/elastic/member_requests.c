@@ -7,6 +7,7 @@
 #include "daemon/elastic/backing.h"
 #include "daemon/elastic/instance.h"
 #include "daemon/elastic/participant/view.h"
+#include "daemon/elastic/round_events.h"
 
 /* Only the loop's thread answers. */
 static union accumulator_room reply_buffer;
@@ -18,6 +19,8 @@ static void on_client_dropped(struct client_subscription *subscription, UNUSED c
     /* A daemon that stops leaves the memory as it is. */
     if (!connection->client->core->is_stopping)
         send(connection->doorbell, &(char){DOORBELL_REVOCATION}, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    list_remove(&connection->answering.link);
+    round_events_tell_stage(connection->contributor, STAGE_GONE);
     contributor_detach(connection->contributor);
     close(connection->doorbell);
     free(connection);
@@ -48,6 +51,12 @@ static int answer(struct client *client, struct wire_reply head, const struct wi
     return client_send(client->socket.fd, &reply->head, bytes, fds);
 }
 
+static void on_batch_advanced(struct loop_call *call) {
+    struct client *client = CONTAINER_OF(call, struct member_connection, answering)->client;
+    if (answer(client, (struct wire_reply){0}, NULL) < 0)
+        client_drop_for_error(client);
+}
+
 static bool is_in_range(struct position position) {
     return MAX(position.round, position.version) <= 2 * MAX_VERSION &&
            position.origin.began_ns <= INT64_MAX;
@@ -69,15 +78,19 @@ static int check(struct enrolment *enrolment) {
 static int add_member(struct registry *registry, struct client *client, struct enrolment *enrolment,
                       int doorbell) {
     int status = check(enrolment);
-    if (status == 0 && client->charge.amounts[RESOURCE_DESCRIPTORS] == CLIENT_DESCRIPTORS)
+    if (status == 0 && !client->has_enrolled)
         status = charge_add(&client->charge, &client->payer, RESOURCE_DESCRIPTORS, 1);
     if (status < 0)
         return status;
+    client->has_enrolled = true;
     struct member_connection *connection = malloc(sizeof *connection);
     if (!connection)
         return ERROR_NO_MEMORY();
-    *connection = (struct member_connection){
-        .client = client, .subscription.dropped = on_client_dropped, .doorbell = doorbell};
+    *connection = (struct member_connection){.client = client,
+                                             .subscription.dropped = on_client_dropped,
+                                             .doorbell = doorbell,
+                                             .answering.run = on_batch_advanced};
+    list_init(&connection->answering.link);
     struct instance *instance = NULL;
     status = instance_open(registry, client->job, enrolment->name, &enrolment->terms, &instance);
     if (status == 0)
@@ -124,10 +137,26 @@ int member_requests_handle(struct client *client, const struct member_request *r
     struct contributor *contributor = member_requests_contributor(client);
     if (!contributor)
         return ERROR(GRADBUS_EPROTOCOL, "it is no member of an accumulator");
-    int status = contributor_handle_request(contributor, request);
+    struct member_connection *connection = contributor->owner;
+    struct instance *instance = instance_of(contributor->participant);
+    /* A stream's request may follow one that has no answer yet. */
+    if (!list_is_empty(&connection->answering.link)) {
+        list_remove(&connection->answering.link);
+        instance_advance_and_deliver(instance);
+        int answered = answer(client, (struct wire_reply){0}, NULL);
+        if (answered < 0)
+            return answered;
+    }
+    enum request_effect effect = contributor_foresee_request(contributor, request);
+    int status = round_events_handle_request(contributor, request);
     if (status == GRADBUS_EPROTOCOL)
         return status;
-    instance_advance_and_deliver(instance_of(contributor->participant));
+    if (effect == EFFECT_ROUTINE && status == 0) {
+        instance_advance_soon(instance, &connection->answering);
+        return 0;
+    }
+    if (effect != EFFECT_NONE)
+        instance_advance_and_deliver(instance);
     if (request->is_deferred)
         return 0;
     return request->verb == VERB_MAP && !contributor_failure(contributor)

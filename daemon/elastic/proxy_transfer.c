@@ -6,7 +6,7 @@
 
 enum { CHUNKS_PER_CREDIT = 4 };
 
-enum leg { LEG_SCATTER, LEG_SPREAD };
+enum leg { LEG_SCATTER, LEG_SPREAD, LEG_CREDIT, LEG_COUNT };
 
 struct element_range {
     size_t first, count;
@@ -16,7 +16,7 @@ _Static_assert((int)MAX_PARTICIPANTS <= (int)WEIGHTED_SUM_MOST_SOURCES,
                "one weighted sum takes them all");
 
 static uint64_t tag_of(const struct proxy_transfer *transfer, enum leg leg, uint64_t chunk) {
-    return (transfer->work->serial * 2 + leg) * PROXY_TRANSFER_MOST_CHUNKS +
+    return (transfer->work->serial * LEG_COUNT + leg) * PROXY_TRANSFER_MOST_CHUNKS +
            chunk % PROXY_TRANSFER_MOST_CHUNKS;
 }
 
@@ -60,8 +60,8 @@ static char *arrival_address(const struct proxy_transfer *transfer, uint32_t nod
            (node * piece_count(transfer) + chunk * chunk_count(transfer)) * wide_size(transfer);
 }
 
-static void start_chunk(struct proxy_transfer *transfer, struct transport *transport, uint32_t node,
-                        uint64_t chunk) {
+static void receive_chunk(struct proxy_transfer *transfer, struct transport *transport,
+                          uint32_t node, uint64_t chunk) {
     uint32_t number = transfer->work->nodes.numbers[node];
     struct element_range own = range_of(transfer, own_node(transfer), chunk);
     struct element_range theirs = range_of(transfer, node, chunk);
@@ -70,24 +70,47 @@ static void start_chunk(struct proxy_transfer *transfer, struct transport *trans
         transport_receive(transport, number, tag_of(transfer, LEG_SCATTER, chunk),
                           arrival_address(transfer, node, chunk), own.count * wide_size(transfer),
                           NULL, &transfer->arrivals[chunk]);
-    if (!theirs.count)
-        return;
-    transport_receive(transport, number, tag_of(transfer, LEG_SPREAD, chunk),
-                      transfer->weighted_sum.to + theirs.first * size, theirs.count * size, NULL,
-                      &transfer->rest);
-    if (transfer->sum)
-        transport_send(transport, number, tag_of(transfer, LEG_SCATTER, chunk),
-                       transfer->sum + theirs.first * wide_size(transfer),
-                       theirs.count * wide_size(transfer), &transfer->rest);
+    if (theirs.count)
+        transport_receive(transport, number, tag_of(transfer, LEG_SPREAD, chunk),
+                          transfer->weighted_sum.to + theirs.first * size, theirs.count * size,
+                          NULL, &transfer->rest);
 }
 
+static void scatter(struct proxy_transfer *transfer, struct transport *transport) {
+    const struct exchange_nodes *nodes = &transfer->work->nodes;
+    for (uint64_t chunk = 0; transfer->sum && chunk < chunks_of(transfer); chunk++) {
+        for (uint32_t step = 1; step < nodes->count; step++) {
+            uint32_t node = (own_node(transfer) + step) % nodes->count;
+            struct element_range theirs = range_of(transfer, node, chunk);
+            if (theirs.count)
+                transport_send(transport, nodes->numbers[node],
+                               tag_of(transfer, LEG_SCATTER, chunk),
+                               transfer->sum + theirs.first * wide_size(transfer),
+                               theirs.count * wide_size(transfer), &transfer->rest);
+        }
+    }
+    transfer->has_credit = true;
+}
+
+/* A large sum is sent only once all nodes have said that they can take it. A node that is short of
+ * memory begins late, and its transport would meanwhile keep all that arrives. */
 void proxy_transfer_begin(struct proxy_transfer *transfer, struct transport *transport) {
     if (transfer->work->kind != WORK_EXCHANGE)
         return;
-    uint32_t nodes = transfer->work->nodes.count;
-    for (uint64_t chunk = 0; chunk < chunks_of(transfer); chunk++)
-        for (uint32_t step = 1; step < nodes; step++)
-            start_chunk(transfer, transport, (own_node(transfer) + step) % nodes, chunk);
+    const struct exchange_nodes *nodes = &transfer->work->nodes;
+    bool needs_credit =
+        transfer->weighted_sum.count * wide_size(transfer) > CHUNKS_PER_CREDIT * LEAST_CHUNK_BYTES;
+    uint64_t tag = tag_of(transfer, LEG_CREDIT, 0);
+    for (uint32_t step = 1; step < nodes->count; step++) {
+        uint32_t node = (own_node(transfer) + step) % nodes->count;
+        for (uint64_t chunk = 0; chunk < chunks_of(transfer); chunk++)
+            receive_chunk(transfer, transport, node, chunk);
+        if (!needs_credit)
+            continue;
+        transport_receive(transport, nodes->numbers[node], tag, transfer->data, 0, NULL,
+                          &transfer->credits);
+        transport_send(transport, nodes->numbers[node], tag, transfer->data, 0, &transfer->rest);
+    }
 }
 
 static void spread(struct proxy_transfer *transfer, struct transport *transport, uint64_t chunk) {
@@ -115,7 +138,8 @@ static void spread(struct proxy_transfer *transfer, struct transport *transport,
 }
 
 /* A chunk at a time, so that the rounds' messages get their turns on the same connection. The
- * receiver gives credit for a few, or UCX would queue the whole state until it has memory for it.
+ * receiver gives credit for a few, or the transport would queue the whole state until it has memory
+ * for it.
  */
 static enum proxy_transfer_state step_snapshot(struct proxy_transfer *transfer,
                                                struct transport *transport) {
@@ -125,7 +149,7 @@ static enum proxy_transfer_state step_snapshot(struct proxy_transfer *transfer,
     uint32_t peer = transfer->work->peer;
     bool sends = transfer->work->kind == WORK_SEND;
     if (transfer->next % CHUNKS_PER_CREDIT == 0 && !transfer->has_credit) {
-        uint64_t tag = tag_of(transfer, LEG_SPREAD, transfer->next);
+        uint64_t tag = tag_of(transfer, LEG_CREDIT, transfer->next);
         if (sends)
             transport_receive(transport, peer, tag, transfer->data, 0, NULL, &transfer->rest);
         else
@@ -147,6 +171,12 @@ enum proxy_transfer_state proxy_transfer_step(struct proxy_transfer *transfer,
                                               struct transport *transport) {
     if (transfer->work->kind != WORK_EXCHANGE)
         return step_snapshot(transfer, transport);
+    if (transfer->credits.pending)
+        return PROXY_TRANSFER_WAITS;
+    if (!transfer->has_credit) {
+        scatter(transfer, transport);
+        return PROXY_TRANSFER_MOVED;
+    }
     if (transfer->next == chunks_of(transfer))
         return transfer->rest.pending ? PROXY_TRANSFER_WAITS : PROXY_TRANSFER_ENDED;
     if (transfer->arrivals[transfer->next].pending)

@@ -37,7 +37,7 @@ struct proxy_transfer {
     struct list link;
     uint64_t next; /* chunk */
     bool has_credit;
-    struct transport_batch arrivals[PROXY_TRANSFER_MOST_CHUNKS], rest;
+    struct transport_batch arrivals[PROXY_TRANSFER_MOST_CHUNKS], credits, rest;
 };
 
 enum proxy_transfer_state { PROXY_TRANSFER_WAITS, PROXY_TRANSFER_MOVED, PROXY_TRANSFER_ENDED };

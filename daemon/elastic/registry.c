@@ -76,6 +76,8 @@ static void free_entry(struct registry_entry *entry) {
 static void advance_entry(struct registry_entry *entry) {
     uint64_t now_ns = loop_running_ns(entry->registry->core->loop);
     entry->coordinator.wall_offset_ns = clock_read_ns(CLOCK_REALTIME) - now_ns;
+    if (entry->registry->core->cluster)
+        entry->coordinator.attendance = cluster_attendance(entry->registry->core->cluster);
     round_coordinator_advance(&entry->coordinator, now_ns);
     if (entry->coordinator.node_record_count)
         loop_timer_set_running(entry->registry->core->loop, &entry->timer,
@@ -134,6 +136,16 @@ void registry_lose_node(struct registry *registry, uint64_t node) {
     }
 }
 
+void registry_advance_rounds(struct registry *registry) {
+    LIST_FOR_EACH_OF (struct registry_entry, entry, &registry->entries)
+        advance_entry(entry);
+}
+
+void registry_forget_rounds(struct registry *registry) {
+    LIST_FOR_EACH_OF (struct registry_entry, entry, &registry->entries)
+        free_entry(entry);
+}
+
 void registry_to_participant(struct registry *registry, struct message *message, size_t bytes) {
     LIST_FOR_EACH_OF (struct instance, instance, &registry->instances) {
         if (instance->participant.id == message->id) {
@@ -156,8 +168,7 @@ static void fail_all(struct registry *registry, int status) {
         participant_fail(&instance->participant, status);
     LIST_FOR_EACH_OF (struct instance, instance, &registry->instances)
         instance_advance(instance);
-    LIST_FOR_EACH_OF (struct registry_entry, entry, &registry->entries)
-        free_entry(entry);
+    registry_forget_rounds(registry);
     for (struct list *link; (link = list_pop(&registry->queue));)
         free(CONTAINER_OF(link, struct queued_message, link));
     registry->has_lost_message = false;

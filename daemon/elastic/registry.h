@@ -34,3 +34,6 @@ void registry_to_participant(struct registry *registry, struct message *message,
 void registry_to_round_coordinator(struct registry *registry, uint64_t node,
                                    struct message *message, size_t bytes);
 void registry_lose_node(struct registry *registry, uint64_t node);
+void registry_advance_rounds(struct registry *registry);
+/* Drops the round coordinators, and tells no participant. */
+void registry_forget_rounds(struct registry *registry);

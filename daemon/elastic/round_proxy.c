@@ -61,8 +61,8 @@ static void open_transport(struct round_proxy *proxy, struct proxy_order *order)
     if (--proxy->openings)
         opening->topology = 0;
     if (opening->topology)
-        opening->status =
-            transport_new(&opening->own, opening->number, MAX_PARTICIPANTS + 1, &proxy->transport);
+        opening->status = transport_new(opening->options, &opening->own, opening->number,
+                                        MAX_PARTICIPANTS + 1, &proxy->transport);
     if (opening->status < 0)
         opening->reason = error_save();
     if (proxy->transport) {

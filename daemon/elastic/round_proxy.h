@@ -10,6 +10,7 @@ struct opening {
     uint64_t topology; /* 0 only to close the last */
     uint32_t number;
     struct net_address own;
+    const struct cluster_options *options;
 
     int status;
     struct error_copy reason;

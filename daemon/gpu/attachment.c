@@ -5,6 +5,7 @@
 #include "daemon/core/channel.h"
 #include "daemon/gpu/job_gpu.h"
 #include "daemon/gpu/worker_supervisor.h"
+#include "shm/block_offers.h"
 #include "shm/doorbell.h"
 #include "shm/gpu_mailbox.h"
 
@@ -53,11 +54,12 @@ static int open_signals(struct channel *channel) {
     const struct group *group = channel->group;
     if (channel->serial)
         return 0;
-    int status =
-        paid_segment_init(&channel->signals, &group->job->payer, "gradbus-signals",
-                          signals_bytes(group->group_page.size) +
-                              (group->placement ? gpu_mailbox_bytes(group->placement->nodes) : 0),
-                          group->job->backing);
+    int status = paid_segment_init(
+        &channel->signals, &group->job->payer, "gradbus-signals",
+        signals_bytes(group->group_page.size) +
+            (group->placement ? gpu_mailbox_bytes(group->placement->nodes, group->avoids_nccl)
+                              : offer_tables_bytes(group->size)),
+        group->job->backing);
     if (status < 0)
         return status;
     struct signal_page *page = (void *)channel->signals.segment.base;
@@ -109,6 +111,7 @@ int attachment_request(struct member *member, uint32_t index) {
     if (group->placement) {
         order->message.channel.group_id = group->id;
         order->message.channel.options = group->options;
+        order->message.channel.avoids_nccl = group->avoids_nccl;
         order->message.channel.placement = *group->placement;
     }
     group_ref(group);

@@ -23,6 +23,7 @@ struct block {
     int fd;
     bool is_lost;     /* no worker has it, so it takes no new buffer */
     bool is_private;  /* it takes no other either */
+    bool has_buffers; /* its leases are clients' buffers, and not an accumulator's */
     bool is_adopting; /* the order is queued */
     struct order order;
 };
@@ -275,11 +276,12 @@ int pool_allocate(struct client *client, const struct wire_request *request) {
     if (!buffer)
         return ERROR_NO_MEMORY();
     status = lease_take(&buffer->lease, client->job, &request->gpu_alloc.gpu,
-                        request->gpu_alloc.bytes, false);
+                        request->gpu_alloc.bytes, request->gpu_alloc.is_alone);
     if (status != 0) {
         free(buffer);
         return status;
     }
+    buffer->lease.block->has_buffers = true;
     buffer->owned_memory = (struct owned_memory){.owner = client, .release = release};
     buffer->order = (struct order){lease_order(&buffer->lease), .done = on_allocated};
     client->allocating = &buffer->owned_memory;
@@ -287,12 +289,29 @@ int pool_allocate(struct client *client, const struct wire_request *request) {
     return 0;
 }
 
+static struct block *find_block_of_buffers(struct job *job, uint32_t number) {
+    const struct pool *pool = &job_gpu_of(job)->pool;
+    struct block *block = number < pool->capacity ? pool->blocks[number] : NULL;
+    return block && block->has_buffers ? block : NULL;
+}
+
+int pool_share_block(struct job *job, uint32_t number, struct gpu_share *share,
+                     struct wire_fds *fds) {
+    const struct block *block = find_block_of_buffers(job, number);
+    if (!block || !block->share.bytes)
+        return ERROR(GRADBUS_EINVAL, "the job has no block %u of GPU memory", number);
+    /* The daemon could not free it before every rank had closed it. */
+    if (block->fd < 0)
+        return ERROR(GRADBUS_EUNSUPPORTED,
+                     "it is shared by an IPC handle, and not by a descriptor");
+    *share = block->share;
+    *fds = (struct wire_fds){.fds = {block->fd}, .count = 1};
+    return 0;
+}
+
 bool pool_free(struct client *client, uint64_t place, bool quarantined) {
-    const struct pool *pool = &job_gpu_of(client->job)->pool;
-    struct block *block =
-        place_arena(place) < pool->capacity ? pool->blocks[place_arena(place)] : NULL;
-    struct range *range =
-        block && !block->is_private ? range_map_find(&block->ranges, place_offset(place)) : NULL;
+    struct block *block = find_block_of_buffers(client->job, place_arena(place));
+    struct range *range = block ? range_map_find(&block->ranges, place_offset(place)) : NULL;
     return range && range->start == place_offset(place) &&
            owned_memory_free(client,
                              &CONTAINER_OF(range, struct gpu_buffer, lease.range)->owned_memory,

@@ -40,6 +40,9 @@ void lease_end(struct lease *lease);
 
 /* On success the client gets its reply later. */
 int pool_allocate(struct client *client, const struct wire_request *request);
+/* For a rank that is to read another's buffers. The descriptor stays the block's. */
+int pool_share_block(struct job *job, uint32_t number, struct gpu_share *share,
+                     struct wire_fds *fds);
 /* False if the client owns no buffer that starts there. */
 bool pool_free(struct client *client, uint64_t place, bool quarantined);
 

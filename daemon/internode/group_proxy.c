@@ -93,7 +93,8 @@ static void on_news(struct loop_watch *watch) {
 
 static int open_transport(struct group_proxy *proxy) {
     const struct placement *placement = &proxy->internode->placement;
-    int status = transport_new(&proxy->internode->peers[placement->own].node.address,
+    int status = transport_new(&proxy->internode->group->job->core->options->cluster,
+                               &proxy->internode->peers[placement->own].node.address,
                                placement->own, placement->nodes, &proxy->transport);
     if (status < 0)
         return status;
@@ -156,7 +157,7 @@ static void set_asleep(const struct group_proxy *proxy, bool asleep) {
     for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
         const struct channel *channel = channel_at(proxy, index);
         if (channel)
-            doorbell_set_engine_asleep(&channel->map, asleep);
+            doorbell_set_engine_asleep(&channel->map, asleep ? ENGINE_ON_DOORBELL : ENGINE_AWAKE);
     }
 }
 

@@ -11,6 +11,9 @@
 #include "daemon/internode/stall_query.h"
 
 #define DRAIN_POLL_NS NS_PER_MS
+/* How long the ranks' GPUs get to finish what has succeeded on a node that has failed. They never
+ * do if a rank there has died with data that NCCL had yet to send. */
+#define GPU_DRAIN_NS (3 * NS_PER_S)
 
 static struct core *core_of(const struct internode *internode) {
     return internode->group->job->core;
@@ -64,6 +67,9 @@ static void internode_wind_down(struct internode *internode) {
     bool have_all_stopped = true;
     FOR_EACH_PEER (peer, internode)
         have_all_stopped &= peer->has_stopped || peer->is_lost || !peer->has_opened;
+    if (have_all_stopped)
+        atomic_store_explicit(&internode->group->group_page.shared->has_failed_everywhere, 1,
+                              memory_order_release);
     if (internode->proxy && have_all_stopped)
         group_proxy_stop(internode->proxy);
     if (!internode->proxy && internode->has_quit)
@@ -76,6 +82,7 @@ static void tell_failure(struct internode *internode, const struct failure *fail
         const struct channel *channel = internode->group->channels[index];
         message.finished_until[index] =
             channel ? proxy_channel_finished_until(proxy_channel_of(channel)) : FIRST_SEQUENCE;
+        message.last_passed[index] = proxy_channel_last_passed(channel);
     }
     message.finished_until[PROGRESS_OF_SPLITS] = internode->group->splits;
     size_t length = strlen(failure->text);
@@ -144,6 +151,9 @@ static bool has_caught_up(const struct internode *internode) {
                                     : FIRST_SEQUENCE,
                             until[index]))
             return false;
+        if (proxy_channel_last_passed(channel) < internode->cause.last_passed[index] &&
+            clock_now_ns() - internode->drain_began_ns < GPU_DRAIN_NS)
+            return false;
     }
     return !sequence_before(internode->group->splits, until[PROGRESS_OF_SPLITS]);
 }
@@ -198,7 +208,10 @@ void internode_on_proxy_failed(struct internode *internode, int status, uint32_t
     if (node < internode->placement.nodes &&
         (status == GRADBUS_EPEER_LOST || status == GRADBUS_EPROTOCOL)) {
         struct text fate = {0};
-        text_append(&fate, "died or cannot be reached: %s", text);
+        text_append(&fate,
+                    status == GRADBUS_EPROTOCOL ? "was given up: %s"
+                                                : "died or cannot be reached: %s",
+                    text);
         lose(&internode->peers[node], fate.chars);
     } else {
         group_fail(internode->group, status, text, NULL);
@@ -221,13 +234,18 @@ void internode_take_failure(struct internode_peer *peer, struct failed_message *
         internode_wind_down(internode);
         return;
     }
-    if (!internode->is_draining)
+    if (!internode->is_draining) {
         internode->cause = *message;
+        internode->drain_began_ns = clock_now_ns();
+    }
     internode->is_draining = true;
     /* What one node has given up on cannot finish. */
     for (uint32_t index = 0; index < PROGRESS_COUNT; index++)
         if (sequence_before(message->finished_until[index], internode->cause.finished_until[index]))
             internode->cause.finished_until[index] = message->finished_until[index];
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++)
+        internode->cause.last_passed[index] =
+            MIN(internode->cause.last_passed[index], message->last_passed[index]);
     drain(&internode->drain);
 }
 
@@ -298,6 +316,26 @@ static void place(struct placement *placement, const struct rank_table *rank_tab
     placement_complete(placement);
 }
 
+static bool shares_process(const struct rank_table *rank_table) {
+    const struct rank_table_entry *ranks = rank_table->ranks;
+    for (uint32_t rank = 0; rank < rank_table->size; rank++)
+        for (uint32_t other = 0; other < rank; other++)
+            if (ranks[rank].pid && ranks[rank].pid == ranks[other].pid &&
+                ranks[rank].node == ranks[other].node)
+                return true;
+    return false;
+}
+
+/* Nodes can reach a loopback address only if they are all on one machine. */
+static bool is_private(const struct internode *internode) {
+    bool is_one_machine = false, are_all_private = true;
+    for (uint32_t node = 0; node < internode->placement.nodes; node++) {
+        is_one_machine |= address_is_loopback(&internode->peers[node].node.address);
+        are_all_private &= address_is_private(&internode->peers[node].node.address);
+    }
+    return is_one_machine || are_all_private;
+}
+
 static void on_started(struct group_subscription *subscription) {
     struct internode *internode = subscriber_of(subscription);
     struct core *core = core_of(internode);
@@ -320,6 +358,8 @@ static void on_freeing(struct group_subscription *subscription) {
         free(internode->peers[node].offers[0]);
         free(internode->peers[node].offers[1]);
         free(internode->peers[node].stall_report);
+        for (size_t index = 0; index < MOST_INQUIRED; index++)
+            free(internode->peers[node].whereabouts[index].message);
     }
     free(internode->world.shared);
     free(internode->world.node_names);
@@ -368,6 +408,7 @@ int internode_new(struct internodes *internodes, struct group *group,
         return ERROR_NO_MEMORY();
     group_subscribe(group, &internode->subscription, &events);
     group->placement = &internode->placement;
+    group->shares_process = shares_process(rank_table);
     internode->group = group;
     internode->internodes = internodes;
     list_init(&internode->link);
@@ -377,6 +418,7 @@ int internode_new(struct internodes *internodes, struct group *group,
     for (uint32_t node = 0; node < placement.nodes; node++)
         internode->peers[node] = (struct internode_peer){
             internode, nodes[node] ? *nodes[node] : *cluster_self(cluster), .hold.lost = on_lost};
+    group->avoids_nccl = !core_of(internode)->options->cluster.is_trusted && !is_private(internode);
     /* First, so that they can be told of any later failure. */
     FOR_EACH_PEER (peer, internode) {
         int status = cluster_hold(cluster, &peer->node, &peer->hold);

@@ -10,6 +10,7 @@
 #include "collective/placement.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/core/channel.h"
+#include "daemon/core/inquiry.h"
 #include "daemon/internode/messages.h"
 #include "daemon/internode/remote_query.h"
 
@@ -21,7 +22,12 @@ struct internode_peer {
     bool has_quit;                 /* it has left, and takes no part in a shrink */
     struct split_offer *offers[2]; /* for even and odd splits */
     struct remote_query stall_request;
+    uint32_t asked_channels;           /* in the last of those */
     struct stall_report *stall_report; /* the last answer */
+    struct heard_whereabouts {
+        uint64_t heard_ns;
+        struct whereabouts_message *message;
+    } whereabouts[MOST_INQUIRED];
 };
 
 /* Lives in this node's part in a shrink, for which the group stays open after its ranks have gone.
@@ -44,6 +50,7 @@ struct internode {
     struct loop_timer formation, drain;
 
     bool is_draining;
+    uint64_t drain_began_ns;
     struct failed_message cause; /* while draining, with the least progress of any failed node */
     bool has_remote_cause, has_left, has_quit;
     struct rank_set blamed; /* for a timeout, by any node */

@@ -9,6 +9,7 @@
 #include "base/process.h"
 #include "base/rank_set.h"
 #include "daemon/cluster/node.h"
+#include "daemon/core/whereabouts.h"
 #include "daemon/internode/vote.h"
 #include "daemon/transport/transport.h"
 #include "shm/ring.h"
@@ -28,10 +29,13 @@ enum message_type {
     MESSAGE_WAIT_REPORT,
     MESSAGE_PAIR,
     /* For the monitor. */
-    MESSAGE_STALL_REQUEST, /* to a group's other nodes */
+    MESSAGE_STALL_REQUEST, /* to a group's other nodes; its count is the set of stalled channels */
     MESSAGE_STALL_REPORT,
-    MESSAGE_ABSENTEES,                   /* to the coordinator, and back */
-    MESSAGE_VOTE,                        /* between the nodes of a group */
+    MESSAGE_ABSENTEES, /* to the coordinator, and back */
+    MESSAGE_VOTE,      /* between the nodes of a group */
+    MESSAGE_WHEREABOUTS,
+    MESSAGE_WAITS_REQUEST, /* its count is a channel */
+    MESSAGE_WAITS,
     MESSAGE_FIRST_OF_ACCUMULATORS = 256, /* see elastic/messages.h */
 };
 
@@ -108,6 +112,7 @@ enum { PROGRESS_OF_SPLITS = MAX_CHANNELS, PROGRESS_COUNT };
 struct failed_message {
     struct message head;
     uint64_t finished_until[PROGRESS_COUNT];
+    uint64_t last_passed[MAX_CHANNELS]; /* see proxy_channel_last_passed */
     struct failure failure;
 };
 
@@ -143,6 +148,26 @@ struct stall_query_message {
     uint64_t sequence;
     uint32_t channel, serial;
     struct rank_set absent, slow; /* a rank in both waits for another channel */
+    struct waiters waiters;
+};
+
+/* Only `count` bytes of the stack travel. */
+struct whereabouts_message {
+    struct message head;
+    uint32_t rank;
+    struct whereabouts whereabouts;
+};
+
+/* A node's answer to MESSAGE_WAITS_REQUEST: `count` operations, from the one before `end` back. */
+struct waits_message {
+    struct message head;
+    uint64_t end;
+    uint32_t channel;
+    /* How long its last two ranks waited until all nodes had called it. No clock is shared. */
+    struct last_waits {
+        uint32_t last_rank, last_us;
+        uint32_t second_us; /* UINT32_MAX if it has one rank */
+    } operations[];
 };
 
 struct wait_report_message {
@@ -163,6 +188,7 @@ struct stall_report {
         uint64_t sequence;  /* of the first operation that has not ended */
         uint64_t waited_ns; /* 0 if no rank there has called it */
         uint32_t kind, is_on_gpu;
+        struct site_text site; /* of the first rank there to have called it */
     } channels[MAX_CHANNELS];
     struct stall_report_rank {
         uint32_t absent, slow; /* sets of channels; where it is in both, it waits for another */

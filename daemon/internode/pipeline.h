@@ -22,7 +22,8 @@ struct pipeline {
     bool is_wide;
     const char **sources;
     struct cut cut;
-    uint64_t begun, delivered; /* rounds */
+    bool is_assisted, has_registered_outbox; /* see collective/assist.h */
+    uint64_t opened, packed, delivered;      /* rounds */
     uint64_t work_ticks;
     _Atomic uint64_t finished_until;
     struct scratch_budget budget;
@@ -38,19 +39,12 @@ static inline uint64_t leg_tag(const struct operation *operation, enum leg leg, 
            (operation->sequence & 0xffff) << 31 | (round & 0x7fffffff);
 }
 
-/* Sends and receives the first exchange in some other way than through the transport. */
-struct inline_sender {
-    void (*send)(struct inline_sender *sender, uint32_t node, const char *data, uint64_t bytes);
-    void (*receive)(struct inline_sender *sender, uint32_t node, char *data, uint64_t bytes);
-};
-
 void pipeline_deinit(struct pipeline *pipeline);
 /* For an operation whose local descriptors agree. */
 void pipeline_begin(struct pipeline *pipeline);
-/* Packs the next round. Returns 1 if it has, and 0 if it cannot yet. */
-int pipeline_pack(struct pipeline *pipeline);
-/* Takes the first exchange of round 0, or one half of it, through the inline sender. */
-void pipeline_hand_to(struct pipeline *pipeline, struct inline_sender *sender);
+/* For an operation whose data the caller exchanges, before it calls pipeline_advance. Returns 1
+ * once that is packed in the first slot. */
+int pipeline_pack_only_round(struct pipeline *pipeline, struct transport *transport);
 /* Takes every step that can be taken. Returns 1 if there was any. */
 int pipeline_advance(struct pipeline *pipeline, struct transport *transport);
 

@@ -2,21 +2,18 @@
 
 #include <stdlib.h>
 
+#include "collective/assist.h"
 #include "collective/match.h"
+#include "daemon/internode/envelopes.h"
 #include "daemon/internode/internode.h"
 #include "daemon/internode/pipeline.h"
 #include "shm/doorbell.h"
 #include "shm/place.h"
 #include "shm/signals.h"
 
-/* The space for data in all of a node's envelopes together, and the least in each. */
+/* The least space for data in all of the other nodes' envelopes together. */
 #define ENCLOSED_BYTES (32 * KIB)
-enum { LEAST_ENCLOSED_BYTES = 256 };
-
-struct envelopes {
-    char *out, *in;
-    size_t out_bytes, in_bytes;
-};
+_Static_assert(ENCLOSED_BYTES < LEAST_ASSISTED_BYTES, "an envelope never takes from the outbox");
 
 /* For the exchange of the GPU workers' notices: see shm/gpu_mailbox.h. */
 struct relay {
@@ -32,22 +29,19 @@ struct proxy_channel {
     struct channel *channel;
     const struct internode *internode;
     struct operation operation; /* of this node's ranks */
-    enum { GATHERING, PREPARING, COMPARING, MOVING_DATA } phase;
+    enum { GATHERING, PREPARING, COMPARING, EXPLAINING, MOVING_DATA } phase;
     bool is_enclosed; /* the data travels in the envelopes */
     _Atomic uint64_t ended_until;
     struct descriptor *world; /* by rank */
 
-    size_t enclosed_bytes, envelope_bytes; /* the capacity of each */
-    char *envelope_memory;
-    struct transport_batch batch;
-    struct inline_sender sender;
-    bool is_garbled;
+    _Atomic uint64_t last_assisted; /* the number of an operation, or 0 */
+    size_t enclosed_bytes;          /* the most data in one envelope */
+    struct envelopes envelopes;
     struct pipeline pipeline;
     struct relay relay;
     struct charge scratch_charge;
     _Atomic uint64_t gpu_scratch_wanted; /* a copy of the mailbox's, which ranks could change */
     uint64_t told_scratch_bytes;
-    struct envelopes envelopes[]; /* by node */
 };
 
 /* The transport has gone by now. */
@@ -58,7 +52,7 @@ static void free_runner(struct channel_runner *runner) {
     operation_deinit(&proxy_channel->operation);
     free(proxy_channel->relay.notices);
     free(proxy_channel->world);
-    free(proxy_channel->envelope_memory);
+    envelopes_deinit(&proxy_channel->envelopes);
     free(proxy_channel);
 }
 
@@ -69,35 +63,27 @@ struct proxy_channel *proxy_channel_of(const struct channel *channel) {
 int proxy_channel_new(struct channel *channel) {
     const struct internode *internode = internode_of(channel->group);
     const struct placement *placement = &internode->placement;
-    struct proxy_channel *proxy_channel =
-        calloc(1, sizeof *proxy_channel + placement->nodes * sizeof *proxy_channel->envelopes);
+    struct proxy_channel *proxy_channel = calloc(1, sizeof *proxy_channel);
     if (!proxy_channel)
         return ERROR_NO_MEMORY();
     proxy_channel->channel = channel;
     proxy_channel->internode = internode;
     atomic_init(&proxy_channel->ended_until, FIRST_SEQUENCE);
-    proxy_channel->enclosed_bytes =
-        MAX(ENCLOSED_BYTES / (placement->nodes - 1), LEAST_ENCLOSED_BYTES);
-    proxy_channel->envelope_bytes =
-        round_up(placement->most_local * sizeof(struct descriptor) + proxy_channel->enclosed_bytes,
-                 CACHE_LINE_BYTES);
-    proxy_channel->envelope_memory = malloc(proxy_channel->envelope_bytes * 2 * placement->nodes);
+    uint32_t others = placement->nodes - 1;
+    proxy_channel->enclosed_bytes = MAX(
+        ENCLOSED_BYTES / others, MIN(ROUTE_MESSAGE_COST_BYTES, ROUTE_MOST_DIRECT_BYTES / others));
+    int status = envelopes_init(&proxy_channel->envelopes, placement,
+                                placement->most_local * sizeof(struct descriptor) +
+                                    MAX(proxy_channel->enclosed_bytes, sizeof(struct sides)));
     proxy_channel->world = calloc(placement->ranks, sizeof *proxy_channel->world);
     proxy_channel->pipeline = (struct pipeline){
         &proxy_channel->operation, placement, channel->group->options & GRADBUS_JOIN_F32_PARTIALS,
         calloc(MAX(placement->nodes, placement->most_local), sizeof(char *)),
         .finished_until = FIRST_SEQUENCE};
-    if (!proxy_channel->envelope_memory || !proxy_channel->world ||
-        !proxy_channel->pipeline.sources ||
+    if (status < 0 || !proxy_channel->world || !proxy_channel->pipeline.sources ||
         operation_init(&proxy_channel->operation, &channel->map, WORKER_ENGINE, 0) < 0) {
         free_runner(&proxy_channel->runner);
         return ERROR_NO_MEMORY();
-    }
-    for (size_t node = 0; node < placement->nodes; node++) {
-        char *envelope_memory =
-            proxy_channel->envelope_memory + 2 * node * proxy_channel->envelope_bytes;
-        proxy_channel->envelopes[node] =
-            (struct envelopes){envelope_memory, envelope_memory + proxy_channel->envelope_bytes};
     }
     proxy_channel->runner.free = free_runner;
     channel->runner = &proxy_channel->runner;
@@ -124,6 +110,12 @@ uint64_t proxy_channel_finished_until(const struct proxy_channel *proxy_channel)
 
 uint64_t proxy_channel_ended_until(const struct proxy_channel *proxy_channel) {
     return atomic_load_explicit(&proxy_channel->ended_until, memory_order_acquire);
+}
+
+uint64_t proxy_channel_last_passed(const struct channel *channel) {
+    return channel && signals_of(channel)
+               ? signals_last_passed(signals_of(channel), channel->map.group_page->size)
+               : 0;
 }
 
 bool proxy_channel_wants_scratch(struct proxy_channel *proxy_channel) {
@@ -174,6 +166,27 @@ static enum tardiness assess_unpublished(const struct channel_map *map, uint32_t
     return ring_is_held(map, local_rank, sequence) ? TARDY_HELD : TARDY_ABSENT;
 }
 
+static bool have_all_called(const struct channel_map *map, uint64_t sequence) {
+    for (uint32_t local_rank = 0; local_rank < map->group_page->size; local_rank++)
+        if (!ring_entry_holds(ring_entry(map, local_rank, sequence), sequence))
+            return false;
+    return true;
+}
+
+/* Whether the rank could stage or pack that round of host data, and has not. */
+static bool holds_round_up(const struct channel *channel, const struct ring_entry *entry,
+                           unsigned flags, uint64_t sequence, uint64_t round) {
+    bool has_staged = atomic_load_explicit(&entry->staged_rounds, memory_order_relaxed) > round;
+    if (atomic_load_explicit(&proxy_channel_of(channel)->last_assisted, memory_order_relaxed) ==
+        sequence_number(sequence))
+        return !has_staged ||
+               (ring_entry_verdict(entry) == VERDICT_AGREED &&
+                atomic_load_explicit(&entry->packed_rounds, memory_order_relaxed) <= round &&
+                assist_rounds(&channel->map, sequence).staged > round);
+    return (flags & DESCRIPTOR_STAGED) && !has_staged &&
+           (!(flags & DESCRIPTOR_OWNS_LANE) || have_all_called(&channel->map, sequence));
+}
+
 enum tardiness proxy_channel_assess(const struct channel *channel, uint32_t local_rank,
                                     uint64_t sequence) {
     const struct ring_entry *entry = ring_entry(&channel->map, local_rank, sequence);
@@ -189,17 +202,16 @@ enum tardiness proxy_channel_assess(const struct channel *channel, uint32_t loca
         ring_entry_holds(first, sequence)
             ? lane_rounds_done(atomic_load_explicit(&first->lane, memory_order_relaxed), sequence)
             : 0;
-    uint64_t staged = atomic_load_explicit(&entry->staged_rounds, memory_order_relaxed);
     bool is_slow = call.flags & DESCRIPTOR_STREAM
                        ? !is_stream_ready(channel, local_rank, entry, call.flags, round)
-                       : (call.flags & DESCRIPTOR_STAGED) && staged <= round;
+                       : holds_round_up(channel, entry, call.flags, sequence, round);
     /* Entries are reused once the operation has finished. The fence keeps the reads of them before
      * the look at that. */
     atomic_thread_fence(memory_order_acquire);
-    return is_slow && !sequence_before(sequence,
-                                       proxy_channel_finished_until(proxy_channel_of(channel)))
-               ? TARDY_SLOW
-               : TARDY_NOT;
+    uint64_t finished_until = descriptor_is_gated(&call)
+                                  ? ring_retired(&channel->map, local_rank)
+                                  : proxy_channel_finished_until(proxy_channel_of(channel));
+    return is_slow && !sequence_before(sequence, finished_until) ? TARDY_SLOW : TARDY_NOT;
 }
 
 static int corrupt(const struct proxy_channel *proxy_channel) {
@@ -225,13 +237,20 @@ static int bind(struct proxy_channel *proxy_channel) {
     return 0;
 }
 
+static bool is_only_matched(const struct descriptor *call) {
+    return call->purpose != PURPOSE_RUN || descriptor_is_gated(call);
+}
+
 static int gather(struct proxy_channel *proxy_channel) {
     struct operation *operation = &proxy_channel->operation;
     struct pipeline *pipeline = &proxy_channel->pipeline;
     if (!operation_gather(operation))
         return PROXY_CHANNEL_WAITS;
     proxy_channel->phase = PREPARING;
-    proxy_channel->is_enclosed = false;
+    proxy_channel->is_enclosed = pipeline->is_assisted = false;
+    /* Ranks that offer to assist wait to see each other's calls. */
+    if (operation_flags(operation) & DESCRIPTOR_OWNS_LANE)
+        doorbell_call_ranks(operation->map);
     const struct descriptor *call = operation->descriptors;
     if (!match_agrees(call, operation->ranks))
         return PROXY_CHANNEL_MOVED;
@@ -241,12 +260,18 @@ static int gather(struct proxy_channel *proxy_channel) {
         return corrupt(proxy_channel);
     }
     pipeline_begin(pipeline);
-    if (!call->count || call->kind == KIND_BARRIER || (call->tag & TAG_GPU))
+    if (!call->count || call->kind == KIND_BARRIER || (call->tag & TAG_GPU) ||
+        is_only_matched(call))
         return PROXY_CHANNEL_MOVED;
     struct route route;
     route_init(&route, pipeline->placement, call, pipeline->cut.span_bytes, pipeline->is_wide);
-    proxy_channel->is_enclosed =
-        pipeline->cut.rounds == 1 && route_largest_message(&route) <= proxy_channel->enclosed_bytes;
+    proxy_channel->is_enclosed = pipeline->cut.rounds == 1 && route_largest_contribution(&route) <=
+                                                                  proxy_channel->enclosed_bytes;
+    pipeline->is_assisted = assist_is_unanimous(operation) &&
+                            assist_suits(call, proxy_channel->channel->group->options);
+    if (pipeline->is_assisted)
+        atomic_store_explicit(&proxy_channel->last_assisted, sequence_number(operation->sequence),
+                              memory_order_relaxed);
     int status = bind(proxy_channel);
     return status < 0 ? status : PROXY_CHANNEL_MOVED;
 }
@@ -255,26 +280,12 @@ static size_t heading_bytes(const struct proxy_channel *proxy_channel, uint32_t 
     return placement_count(&proxy_channel->internode->placement, node) * sizeof(struct descriptor);
 }
 
-static void enclose(struct inline_sender *sender, uint32_t node, const char *data, uint64_t bytes) {
-    struct envelopes *envelopes =
-        &CONTAINER_OF(sender, struct proxy_channel, sender)->envelopes[node];
-    memcpy(envelopes->out + envelopes->out_bytes, data, bytes);
-    envelopes->out_bytes += bytes;
-}
-
-static void unpack(struct inline_sender *sender, uint32_t node, char *data, uint64_t bytes) {
-    struct proxy_channel *proxy_channel = CONTAINER_OF(sender, struct proxy_channel, sender);
-    size_t heading = heading_bytes(proxy_channel, node);
-    proxy_channel->is_garbled |= proxy_channel->envelopes[node].in_bytes != heading + bytes;
-    memcpy(data, proxy_channel->envelopes[node].in + heading, bytes);
-}
-
 /* With no data, the envelope is all that the other nodes wait for. So it waits for the streams. */
 static bool are_streams_there(const struct proxy_channel *proxy_channel) {
     const struct operation *operation = &proxy_channel->operation;
     for (uint32_t local_rank = 0; local_rank < operation->ranks; local_rank++) {
         const struct descriptor *call = &operation->descriptors[local_rank];
-        if ((call->flags & DESCRIPTOR_STREAM) && !call->count &&
+        if ((call->flags & DESCRIPTOR_STREAM) && !call->count && !descriptor_is_gated(call) &&
             !is_stream_ready(proxy_channel->channel, local_rank,
                              operation_entry(operation, local_rank), 0, 0))
             return false;
@@ -287,25 +298,22 @@ static int prepare(struct proxy_channel *proxy_channel, struct transport *transp
     const struct placement *placement = &proxy_channel->internode->placement;
     if (!are_streams_there(proxy_channel))
         return PROXY_CHANNEL_POLLS;
-    int packed = proxy_channel->is_enclosed ? pipeline_pack(&proxy_channel->pipeline) : 1;
+    int packed = proxy_channel->is_enclosed
+                     ? pipeline_pack_only_round(&proxy_channel->pipeline, transport)
+                     : 1;
     if (packed <= 0)
         return packed < 0 ? packed : PROXY_CHANNEL_WAITS;
+    struct envelope *own = envelope_of(&proxy_channel->envelopes, placement->own);
     size_t heading = heading_bytes(proxy_channel, placement->own);
-    for (uint32_t node = 0; node < placement->nodes; node++) {
-        memcpy(proxy_channel->envelopes[node].out, operation->descriptors, heading);
-        proxy_channel->envelopes[node].out_bytes = heading;
+    memcpy(own->data, operation->descriptors, heading);
+    own->bytes = heading;
+    if (proxy_channel->is_enclosed) {
+        const struct route *route = &proxy_channel->pipeline.slots->route;
+        struct contribution contribution = route_contribution(route, placement->own);
+        memcpy(own->data + heading, route->scratch + contribution.offset, contribution.bytes);
+        own->bytes += contribution.bytes;
     }
-    proxy_channel->sender = (struct inline_sender){.send = enclose};
-    if (proxy_channel->is_enclosed)
-        pipeline_hand_to(&proxy_channel->pipeline, &proxy_channel->sender);
-    uint64_t tag = leg_tag(operation, LEG_ENVELOPE, 0);
-    FOR_EACH_OTHER_NODE (node, placement) {
-        struct envelopes *envelopes = &proxy_channel->envelopes[node];
-        transport_send(transport, node, tag, envelopes->out, envelopes->out_bytes,
-                       &proxy_channel->batch);
-        transport_receive(transport, node, tag, envelopes->in, proxy_channel->envelope_bytes,
-                          &envelopes->in_bytes, &proxy_channel->batch);
-    }
+    envelopes_send(&proxy_channel->envelopes, transport, leg_tag(operation, LEG_ENVELOPE, 0));
     proxy_channel->phase = COMPARING;
     return PROXY_CHANNEL_MOVED;
 }
@@ -330,12 +338,27 @@ static void give_verdict(const struct operation *operation, enum verdict verdict
                               memory_order_release);
 }
 
-COLD static int report_mismatch(struct proxy_channel *proxy_channel) {
+/* Once its last rank has the verdict, the operation's entries may be reused. */
+static int report_match(struct proxy_channel *proxy_channel) {
     const struct operation *operation = &proxy_channel->operation;
-    struct text text = {0};
-    match_explain(proxy_channel->world, &proxy_channel->internode->world, &text);
+    struct signal_page *signals = signals_of(proxy_channel->channel);
+    atomic_store_explicit(&proxy_channel->pipeline.finished_until, operation->sequence + 1,
+                          memory_order_release);
+    for (uint32_t local_rank = 0; local_rank < operation->ranks; local_rank++) {
+        struct ring_entry *entry = operation_entry(operation, local_rank);
+        struct signal_note note = signal_note_of(entry);
+        atomic_store_explicit(&entry->verdict, VERDICT_AGREED, memory_order_release);
+        if (signals && (operation->descriptors[local_rank].flags & DESCRIPTOR_STREAM))
+            signal_raise(&signals_slot(signals, local_rank, &note)->agreed, note.base + 1);
+    }
+    doorbell_wake_ranks(operation->map);
+    return move_on(proxy_channel);
+}
+
+COLD static int report_mismatch(struct proxy_channel *proxy_channel, const char *explanation) {
+    const struct operation *operation = &proxy_channel->operation;
     for (uint32_t local_rank = 0; local_rank < operation->ranks; local_rank++)
-        text_copy(operation_entry(operation, local_rank)->payload, text.chars, INLINE_BYTES);
+        text_copy(operation_entry(operation, local_rank)->payload, explanation, INLINE_BYTES);
     atomic_store_explicit(&proxy_channel->pipeline.finished_until, operation->sequence + 1,
                           memory_order_release);
     give_verdict(operation, VERDICT_MISMATCH);
@@ -343,36 +366,123 @@ COLD static int report_mismatch(struct proxy_channel *proxy_channel) {
     return move_on(proxy_channel);
 }
 
-static int compare_calls(struct proxy_channel *proxy_channel) {
-    const struct operation *operation = &proxy_channel->operation;
+/* Both return false if an envelope has the wrong length. */
+static bool take_calls(struct proxy_channel *proxy_channel) {
     const struct placement *placement = &proxy_channel->internode->placement;
-    if (proxy_channel->batch.pending)
-        return PROXY_CHANNEL_WAITS;
-    timing_note(&channel_timing(proxy_channel->channel, operation->sequence)->agreed_ticks);
-    proxy_channel->is_garbled = false;
     for (uint32_t node = 0; node < placement->nodes; node++) {
-        const struct envelopes *envelopes = &proxy_channel->envelopes[node];
-        bool is_own = node == placement->own;
-        proxy_channel->is_garbled |=
-            !is_own && envelopes->in_bytes < heading_bytes(proxy_channel, node);
+        const struct envelope *envelope = envelope_of(&proxy_channel->envelopes, node);
+        if (envelope->bytes < heading_bytes(proxy_channel, node))
+            return false;
         for (uint32_t local_rank = 0; local_rank < placement_count(placement, node); local_rank++)
             memcpy(&proxy_channel->world[placement_rank(placement, node, local_rank)],
-                   (is_own ? envelopes->out : envelopes->in) +
-                       local_rank * sizeof(struct descriptor),
+                   envelope->data + local_rank * sizeof(struct descriptor),
                    sizeof(struct descriptor));
     }
-    if (!proxy_channel->is_garbled && !match_agrees(proxy_channel->world, placement->ranks))
-        return report_mismatch(proxy_channel);
-    proxy_channel->sender = (struct inline_sender){.receive = unpack};
-    if (proxy_channel->is_enclosed)
-        pipeline_hand_to(&proxy_channel->pipeline, &proxy_channel->sender);
-    if (proxy_channel->is_garbled) {
-        error_format("a node's message has the wrong length");
-        return corrupt(proxy_channel);
+    return true;
+}
+
+static bool take_enclosed_data(struct proxy_channel *proxy_channel) {
+    const struct pipeline_slot *slot = proxy_channel->pipeline.slots;
+    FOR_EACH_OTHER_NODE (node, &proxy_channel->internode->placement) {
+        const struct envelope *envelope = envelope_of(&proxy_channel->envelopes, node);
+        size_t heading = heading_bytes(proxy_channel, node);
+        if (envelope->bytes != heading + route_contribution(&slot->route, node).bytes)
+            return false;
+        route_take_contribution(&slot->route, node, envelope->data + heading);
     }
+    return true;
+}
+
+COLD static int garbled(const struct proxy_channel *proxy_channel) {
+    error_format("a node's message has the wrong length");
+    return corrupt(proxy_channel);
+}
+
+/* Every node has found the same mismatch, and only a rank's own node knows its site. So they
+ * exchange envelopes once more. */
+COLD static int send_sites(struct proxy_channel *proxy_channel, struct transport *transport) {
+    const struct operation *operation = &proxy_channel->operation;
+    const struct placement *placement = &proxy_channel->internode->placement;
+    struct sides sides =
+        match_explain(proxy_channel->world, &proxy_channel->internode->world, &(struct text){0});
+    for (uint32_t local_rank = 0; local_rank < operation->ranks; local_rank++)
+        for (size_t side = 0; side < sides.count; side++)
+            if (sides.ranks[side] == placement_rank(placement, placement->own, local_rank))
+                sides.sites[side] = call_site_of(operation->map, local_rank, operation->sequence);
+    struct envelope *own = envelope_of(&proxy_channel->envelopes, placement->own);
+    own->bytes = sizeof sides.sites;
+    memcpy(own->data, sides.sites, own->bytes);
+    envelopes_send(&proxy_channel->envelopes, transport,
+                   leg_tag(operation, LEG_ENVELOPE, MAX_NETWORK_THREADS));
+    proxy_channel->phase = EXPLAINING;
+    return PROXY_CHANNEL_MOVED;
+}
+
+COLD static int explain_mismatch(struct proxy_channel *proxy_channel, struct transport *transport) {
+    const struct internode *internode = proxy_channel->internode;
+    enum envelopes_state state = envelopes_advance(&proxy_channel->envelopes, transport);
+    if (state < ENVELOPES_ARRIVED)
+        return state == ENVELOPES_MOVED ? PROXY_CHANNEL_MOVED : PROXY_CHANNEL_WAITS;
+    if (state == ENVELOPES_GARBLED)
+        return garbled(proxy_channel);
+    struct text text = {0};
+    struct sides sides = match_explain(proxy_channel->world, &internode->world, &text);
+    for (size_t side = 0; side < sides.count; side++) {
+        const struct envelope *envelope =
+            envelope_of(&proxy_channel->envelopes, internode->placement.node_of[sides.ranks[side]]);
+        if (envelope->bytes != sizeof sides.sites)
+            return garbled(proxy_channel);
+        text_copy(sides.sites[side].chars, envelope->data + side * SITE_BYTES, SITE_BYTES);
+    }
+    match_explain_sites(&sides, &internode->world, &text);
+    return report_mismatch(proxy_channel, text.chars);
+}
+
+static int compare_calls(struct proxy_channel *proxy_channel, struct transport *transport) {
+    const struct operation *operation = &proxy_channel->operation;
+    enum envelopes_state state = envelopes_advance(&proxy_channel->envelopes, transport);
+    if (state < ENVELOPES_ARRIVED)
+        return state == ENVELOPES_MOVED ? PROXY_CHANNEL_MOVED : PROXY_CHANNEL_WAITS;
+    timing_note(&channel_timing(proxy_channel->channel, operation->sequence)->agreed_ticks);
+    if (state == ENVELOPES_GARBLED || !take_calls(proxy_channel))
+        return garbled(proxy_channel);
+    const struct group_page *world = &proxy_channel->internode->world;
+    if (!match_agrees(proxy_channel->world, proxy_channel->internode->placement.ranks))
+        return send_sites(proxy_channel, transport);
+    if (is_only_matched(operation->descriptors)) {
+        struct text text = {0};
+        return match_explain_replays(proxy_channel->world, world, &text)
+                   ? report_mismatch(proxy_channel, text.chars)
+                   : report_match(proxy_channel);
+    }
+    if (proxy_channel->is_enclosed && !take_enclosed_data(proxy_channel))
+        return garbled(proxy_channel);
     give_verdict(operation, VERDICT_AGREED);
+    if (proxy_channel->pipeline.is_assisted)
+        doorbell_call_ranks(operation->map);
     proxy_channel->phase = MOVING_DATA;
     return PROXY_CHANNEL_MOVED;
+}
+
+static void relay_parcels(struct proxy_channel *proxy_channel, struct gpu_mailbox *mailbox,
+                          struct transport *transport, uint64_t tag) {
+    const struct placement *placement = &proxy_channel->internode->placement;
+    struct transport_batch *batch = &proxy_channel->relay.batch;
+    struct parcels *parcels = parcels_of(mailbox, placement->nodes);
+    uint64_t most = parcel_capacity(placement->nodes);
+    FOR_EACH_OTHER_NODE (node, placement) {
+        uint64_t in = atomic_load_explicit(&parcels->bytes[PARCEL_IN][node], memory_order_relaxed);
+        uint64_t out =
+            atomic_load_explicit(&parcels->bytes[PARCEL_OUT][node], memory_order_relaxed);
+        if (in)
+            transport_receive(transport, node, tag,
+                              parcel_data(parcels, placement->nodes, PARCEL_IN, node),
+                              MIN(in, most), NULL, batch);
+        if (out)
+            transport_send(transport, node, tag,
+                           parcel_data(parcels, placement->nodes, PARCEL_OUT, node), MIN(out, most),
+                           batch);
+    }
 }
 
 static int relay_notices(struct proxy_channel *proxy_channel, struct gpu_mailbox *mailbox,
@@ -396,12 +506,15 @@ static int relay_notices(struct proxy_channel *proxy_channel, struct gpu_mailbox
     size_t bytes = *(volatile const uint32_t *)&mailbox->own_bytes;
     bytes = MIN(bytes, sizeof *own);
     memcpy(own, &mailbox->own, bytes);
-    uint64_t tag = leg_tag(&proxy_channel->operation, LEG_WORKER, relay->exchanged);
+    uint64_t tag =
+        leg_tag(&proxy_channel->operation, LEG_WORKER, relay->exchanged * MAX_NETWORK_THREADS);
     FOR_EACH_OTHER_NODE (node, placement) {
         transport_send(transport, node, tag, own, bytes, &relay->batch);
         transport_receive(transport, node, tag, &relay->notices[node], sizeof *own,
                           &relay->received, &relay->batch);
     }
+    if (proxy_channel->channel->group->avoids_nccl)
+        relay_parcels(proxy_channel, mailbox, transport, tag + 1);
     relay->is_busy = true;
     return PROXY_CHANNEL_MOVED;
 }
@@ -445,7 +558,9 @@ static int take_phase(struct proxy_channel *proxy_channel, struct transport *tra
     case PREPARING:
         return prepare(proxy_channel, transport);
     case COMPARING:
-        return compare_calls(proxy_channel);
+        return compare_calls(proxy_channel, transport);
+    case EXPLAINING:
+        return explain_mismatch(proxy_channel, transport);
     default:
         return move_data(proxy_channel, transport);
     }

@@ -1,9 +1,9 @@
 /* One channel of a group that spans nodes, as its proxy takes it through each operation.
  *
- * Once all of a node's ranks have called, the node sends every other an envelope with their
+ * Once all of a node's ranks have called, every other node gets an envelope with their
  * descriptors, so all reach the same verdict. A small operation's data travels in the envelope. A
- * larger one's follows in rounds, of which several are in flight. The transport touches only
- * scratch.
+ * larger one's follows in rounds, of which several are in flight. The transport touches no rank's
+ * buffers.
  */
 #pragma once
 
@@ -32,6 +32,9 @@ int proxy_channel_charge_scratch(struct proxy_channel *proxy_channel);
 uint64_t proxy_channel_finished_until(const struct proxy_channel *proxy_channel);
 /* Those before this have also had their outcome here, which no failure can change. */
 uint64_t proxy_channel_ended_until(const struct proxy_channel *proxy_channel);
+/* The number of the last operation that has succeeded on a local rank's own stream, or 0. The proxy
+ * only matches those, so the two above count them before they have run. `channel` may be NULL. */
+uint64_t proxy_channel_last_passed(const struct channel *channel);
 
 /* A rank that holds the operation back for another channel is reported as both. */
 enum tardiness { TARDY_NOT, TARDY_ABSENT, TARDY_SLOW, TARDY_HELD = TARDY_ABSENT | TARDY_SLOW };

@@ -14,13 +14,17 @@ struct remote_query {
     uint64_t sent_ns, heard_ns;
 };
 
+static inline void remote_query_ask(struct remote_query *remote_query, uint64_t now_ns) {
+    remote_query->asked_ns = remote_query->asked_ns ? remote_query->asked_ns : now_ns;
+    remote_query->sent_ns = now_ns;
+}
+
 /* Whether to send it now. */
 static inline bool remote_query_is_due(struct remote_query *remote_query, uint64_t now_ns) {
     uint64_t last_ns = remote_query->asked_ns ? remote_query->sent_ns : remote_query->heard_ns;
     if (last_ns && now_ns < last_ns + REMOTE_QUERY_REPEAT_NS)
         return false;
-    remote_query->asked_ns = remote_query->asked_ns ? remote_query->asked_ns : now_ns;
-    remote_query->sent_ns = now_ns;
+    remote_query_ask(remote_query, now_ns);
     return true;
 }
 

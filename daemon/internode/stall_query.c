@@ -7,8 +7,10 @@
 #include "collective/stall.h"
 #include "daemon/core/channel.h"
 #include "daemon/internode/proxy_channel.h"
+#include "daemon/internode/remote_whereabouts.h"
 
-#define ANSWER_NS NS_PER_S
+/* A node may first wait for its late ranks to say where they are. */
+#define ANSWER_NS (1400 * NS_PER_MS)
 
 struct stall_query {
     struct internode *internode;
@@ -37,7 +39,9 @@ static enum tardiness assess_local_rank(const struct channel *channel, uint32_t 
                                 sequence_before(oldest, sequence) ? oldest : sequence);
 }
 
-static void assess(const struct group *group, struct stall_query_message *findings) {
+/* Returns the late ranks that an error may name. */
+static struct inquired assess(const struct group *group, struct stall_query_message *findings) {
+    struct inquired late[TARDY_HELD + 1] = {0};
     const struct channel *channel = group->channels[findings->channel % MAX_CHANNELS];
     for (uint32_t local_rank = 0; local_rank < group->group_page.size; local_rank++) {
         enum tardiness tardiness = assess_local_rank(channel, local_rank, findings->sequence);
@@ -45,7 +49,14 @@ static void assess(const struct group *group, struct stall_query_message *findin
             rank_set_add(&findings->absent, group->members[local_rank].rank);
         if (tardiness & TARDY_SLOW)
             rank_set_add(&findings->slow, group->members[local_rank].rank);
+        if (late[tardiness].count < MOST_LOCATED)
+            inquired_add(&late[tardiness], local_rank);
+        if (tardiness == TARDY_NOT && channel)
+            waiters_add(&findings->waiters,
+                        call_site_of(&channel->map, local_rank, findings->sequence),
+                        group_page_title(&group->group_page, group->members[local_rank].rank));
     }
+    return late[late[TARDY_ABSENT].count ? TARDY_ABSENT : TARDY_SLOW];
 }
 
 static void name_culprit(const struct stall_query *query, struct rank_set *blamed,
@@ -76,6 +87,19 @@ static void name_culprit(const struct stall_query *query, struct rank_set *blame
         text_append(text, "the network between the nodes' daemons");
 }
 
+static void locate(struct group *group, const struct rank_set *blamed, const char *operation,
+                   struct text *text) {
+    for (uint32_t rank = 0, count = 0; rank < group->size && count < MOST_LOCATED; rank++) {
+        if (!rank_set_has(blamed, rank))
+            continue;
+        struct whereabouts whereabouts;
+        if (whereabouts_of_rank(group, rank, &whereabouts))
+            whereabouts_explain(&whereabouts, group_page_title(&group->group_page, rank), operation,
+                                text);
+        count++;
+    }
+}
+
 static void conclude(struct stall_query *query) {
     struct group *group = query->internode->group;
     const struct overdue overdue = query->overdue;
@@ -84,8 +108,11 @@ static void conclude(struct stall_query *query) {
     match_name_operation(
         &(struct channel_map){.group_page = &group->group_page, .index = overdue.channel},
         overdue.sequence, overdue.kind, &text);
+    const struct text operation = text;
     text_append(&text, " has waited %.3g s for ", ns_to_seconds(overdue.waited_ns));
     name_culprit(query, &blamed, &text);
+    waiters_describe(&query->findings.waiters, &text);
+    locate(group, &blamed, operation.chars, &text);
     stall_query_drop(query->internode);
     if (!overdue.has_timed_out) {
         group_warn(group, text.chars);
@@ -96,6 +123,44 @@ static void conclude(struct stall_query *query) {
 
 static void on_deadline(struct loop_timer *timer) {
     conclude(CONTAINER_OF(timer, struct stall_query, deadline));
+}
+
+static void take_answer(struct stall_query *query, uint32_t node,
+                        const struct stall_query_message *message) {
+    if (!query || query->findings.serial != message->serial)
+        return;
+    rank_set_merge(&query->findings.absent, &message->absent);
+    rank_set_merge(&query->findings.slow, &message->slow);
+    waiters_merge(&query->findings.waiters, &message->waiters);
+    rank_set_add(&query->answered, node);
+    if (rank_set_count(&query->answered) == query->internode->placement.nodes)
+        conclude(query);
+}
+
+struct answer {
+    uint32_t asker; /* a node, which may be this one */
+    struct stall_query_message message;
+};
+
+static void give_answer(struct group *group, const struct inquired *late, void *context) {
+    struct answer *answer = context;
+    struct internode *internode = internode_of(group);
+    if (list_is_empty(&internode->link))
+        return;
+    if (answer->asker == internode->placement.own) {
+        take_answer(internode->query, answer->asker, &answer->message);
+        return;
+    }
+    remote_whereabouts_send(&internode->peers[answer->asker], late);
+    internode_tell(&internode->peers[answer->asker], &answer->message.head, sizeof answer->message);
+}
+
+static void begin_answer(struct internode *internode, uint32_t asker,
+                         const struct stall_query_message *question) {
+    struct answer answer = {
+        asker, {{MESSAGE_STALL_ANSWER}, question->sequence, question->channel, question->serial}};
+    const struct inquired late = assess(internode->group, &answer.message);
+    inquiry_begin(internode->group, &late, give_answer, &answer, sizeof answer);
 }
 
 void stall_query_begin(struct internode *internode, const struct overdue *overdue) {
@@ -114,24 +179,15 @@ void stall_query_begin(struct internode *internode, const struct overdue *overdu
         {{MESSAGE_STALL_QUERY}, overdue->sequence, overdue->channel, ++last_serial}};
     internode->query = query;
     internode_tell_all(internode, &query->findings.head, sizeof query->findings);
-    assess(internode->group, &query->findings);
-    rank_set_add(&query->answered, internode->placement.own);
     loop_timer_init(&query->deadline, on_deadline);
     loop_timer_start(internode->group->job->core->loop, &query->deadline, ANSWER_NS);
+    begin_answer(internode, internode->placement.own, &query->findings);
 }
 
 void stall_query_take_message(struct internode *internode, uint32_t node,
                               struct stall_query_message *message) {
-    struct stall_query *query = internode->query;
-    if (message->head.type == MESSAGE_STALL_QUERY) {
-        message->head.type = MESSAGE_STALL_ANSWER;
-        assess(internode->group, message);
-        internode_tell(&internode->peers[node], &message->head, sizeof *message);
-    } else if (query && query->findings.serial == message->serial) {
-        rank_set_merge(&query->findings.absent, &message->absent);
-        rank_set_merge(&query->findings.slow, &message->slow);
-        rank_set_add(&query->answered, node);
-        if (rank_set_count(&query->answered) == internode->placement.nodes)
-            conclude(query);
-    }
+    if (message->head.type == MESSAGE_STALL_QUERY)
+        begin_answer(internode, node, message);
+    else
+        take_answer(internode->query, node, message);
 }

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "base/histogram.h"
 #include "base/list.h"
 #include "daemon/config/options.h"
 
@@ -23,6 +24,7 @@ struct meter {
     uid_t uid;
     struct throughput throughput;
     uint64_t rounds, failed_jobs;
+    struct histogram operation_times, wait_times, round_times;
     uint64_t refusals[RESOURCE_COUNT];
     _Atomic uint64_t engine_ns;
     uint64_t next_status_report_ns;

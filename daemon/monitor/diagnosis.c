@@ -58,7 +58,7 @@ static const struct stall_report_channel *find_waiting(const struct group_report
 /* Counts the ranks that are late in that way. With a `stall`, they are added to it as culprits. */
 static uint32_t blame(const struct group_reports *reports, uint32_t index, uint64_t sequence,
                       enum tardiness wanted, struct stall *stall) {
-    const struct group *group = reports->group;
+    struct group *group = reports->group;
     uint32_t count = 0;
     for (uint32_t node = 0; node < reports->nodes; node++) {
         const struct stall_report *stall_report = stall_report_of(reports, node);
@@ -76,8 +76,13 @@ static uint32_t blame(const struct group_reports *reports, uint32_t index, uint6
                 group->placement ? placement_rank(group->placement, node, local_rank) : local_rank;
             count++;
             if (stall)
-                stall_blame(stall, (struct culprit){&state->process, node_name(group, node),
-                                                    group_page_title(&group->group_page, rank)});
+                stall_blame(stall,
+                            (struct culprit){&state->process, node_name(group, node),
+                                             group_page_title(&group->group_page, rank),
+                                             .client = stall_report == reports->own
+                                                           ? group->members[local_rank].client
+                                                           : NULL,
+                                             .group = group, .group_rank = rank});
         }
     }
     return count;
@@ -108,7 +113,7 @@ static void explain(const struct group_reports *reports, uint32_t index,
 }
 
 static json_t *diagnose_channel(const struct group_reports *reports, uint32_t index,
-                                uint64_t least_ns) {
+                                uint64_t least_ns, bool *is_awaiting) {
     const struct group_page *group_page = &reports->group->group_page;
     const struct stall_report_channel *waiting = find_waiting(reports, index, least_ns);
     if (!waiting)
@@ -117,12 +122,13 @@ static json_t *diagnose_channel(const struct group_reports *reports, uint32_t in
                           group_page->name,
                           group_page->pair.is_one ? index / 2 : index,
                           sequence_number(waiting->sequence),
+                          .site = waiting->site,
                           .waited_ns = waiting->waited_ns,
                           .is_past = group_has_failed(reports->group)};
     match_name_operation(&(struct channel_map){.group_page = group_page, .index = index},
                          waiting->sequence, waiting->kind, &stall.subject);
     explain(reports, index, waiting, &stall);
-    return stall.culprit_count || !stall.is_past ? stall_finish(&stall) : NULL;
+    return stall.culprit_count || !stall.is_past ? stall_finish(&stall, is_awaiting) : NULL;
 }
 
 static struct group_reports reports_for(struct group *group, const struct stall_report *own) {
@@ -139,7 +145,7 @@ json_t *diagnose_failure(struct group *group) {
     const struct group_reports reports = reports_for(group, own);
     json_t *stall = NULL;
     for (uint32_t index = 0; own && !stall && index < MAX_CHANNELS; index++)
-        stall = diagnose_channel(&reports, index, 1);
+        stall = diagnose_channel(&reports, index, 1, &(bool){false});
     return stall;
 }
 
@@ -168,10 +174,10 @@ static void diagnose_operations(struct group *group, struct diagnosis *diagnosis
         return;
     /* In a group that is quiet here, the other nodes may be waiting for this one. */
     if (group->placement && (stall_report_longest_wait_ns(own) >= STALL_NS || is_quiet(group)))
-        diagnosis->is_awaiting |= stall_reports_request(internode_of(group));
+        diagnosis->is_awaiting |= stall_reports_request(internode_of(group), own);
     const struct group_reports reports = reports_for(group, own);
     for (uint32_t index = 0; index < MAX_CHANNELS; index++) {
-        json_t *stall = diagnose_channel(&reports, index, STALL_NS);
+        json_t *stall = diagnose_channel(&reports, index, STALL_NS, &diagnosis->is_awaiting);
         if (stall)
             json_array_append_new(diagnosis->stalls, stall);
     }
@@ -203,10 +209,10 @@ static void diagnose_split(struct group *group, struct diagnosis *diagnosis) {
          member < group->members + group->group_page.size; member++)
         if (rank_set_has(&awaited, member->rank))
             stall_blame(&stall, (struct culprit){&member->process, core_node_name(group->job->core),
-                                                 member->rank});
+                                                 member->rank, .client = member->client});
     text_append(&stall.cause, "another node's ");
     rank_set_describe(&awaited, &stall.cause);
-    json_array_append_new(diagnosis->stalls, stall_finish(&stall));
+    json_array_append_new(diagnosis->stalls, stall_finish(&stall, &diagnosis->is_awaiting));
 }
 
 static void diagnose_join(struct join *join, struct diagnosis *diagnosis) {
@@ -225,7 +231,7 @@ static void diagnose_join(struct join *join, struct diagnosis *diagnosis) {
     rank_set_describe(&absent, &stall.cause);
     text_append(&stall.cause, ", which may be on other nodes: %s",
                 trouble ? trouble : "the coordinator does not say");
-    json_array_append_new(diagnosis->stalls, stall_finish(&stall));
+    json_array_append_new(diagnosis->stalls, stall_finish(&stall, &diagnosis->is_awaiting));
 }
 
 static void diagnose_round(const struct instance *instance, struct diagnosis *diagnosis) {
@@ -245,14 +251,15 @@ static void diagnose_round(const struct instance *instance, struct diagnosis *di
             !contribution_has_answered(contributor->contributions))
             stall_blame(&stall, (struct culprit){client_look(connection->client),
                                                  core_node_name(instance->job->core),
-                                                 .member = contributor->identity.name});
+                                                 .member = contributor->identity.name,
+                                                 .client = connection->client});
     }
     text_append(&stall.cause, "%s%s", trouble ? "the cluster: " : "",
                 trouble                                ? trouble
                 : !is_open                             ? "its sum"
                 : participant->cluster_status.is_alone ? "more samples or members"
                                                        : "more samples, or members on other nodes");
-    json_array_append_new(diagnosis->stalls, stall_finish(&stall));
+    json_array_append_new(diagnosis->stalls, stall_finish(&stall, &diagnosis->is_awaiting));
 }
 
 static bool has_room(const struct diagnosis *diagnosis) {

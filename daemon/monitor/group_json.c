@@ -44,6 +44,17 @@ static bool starts_channel(const struct record *record, size_t index) {
     return !index || record->operations[index - 1].channel != record->operations[index].channel;
 }
 
+/* The figures cover only as many of a channel's operations as its ring has entries. */
+static bool is_recent(const struct record *record, size_t index) {
+    return index + RING_ENTRIES >= record->operation_count ||
+           record->operations[index + RING_ENTRIES].channel != record->operations[index].channel;
+}
+
+static bool starts_recent(const struct record *record, size_t index) {
+    return is_recent(record, index) &&
+           (starts_channel(record, index) || !is_recent(record, index - 1));
+}
+
 /* From when on the record has every channel's operations. */
 static uint64_t complete_from_ns(const struct record *record) {
     uint64_t first_ns = record->until_ns;
@@ -51,7 +62,7 @@ static uint64_t complete_from_ns(const struct record *record) {
     for (size_t index = 0; index < record->operation_count; index++) {
         const struct recorded_operation *recorded = &record->operations[index];
         first_ns = MIN(first_ns, recorded->first_ns);
-        if (starts_channel(record, index) && recorded->sequence != FIRST_SEQUENCE)
+        if (starts_recent(record, index) && recorded->sequence != FIRST_SEQUENCE)
             cut_ns = MAX(cut_ns, recorded->first_ns);
     }
     return MIN(MAX(first_ns, cut_ns), record->until_ns);
@@ -61,8 +72,9 @@ static void measure_waiting(const struct record *record, struct waiting *waiting
     *waiting = (struct waiting){.from_ns = complete_from_ns(record)};
     uint64_t since_ns = 0;
     for (size_t index = 0; index < record->operation_count; index++)
-        since_ns = add_waiting(
-            record, index, starts_channel(record, index) ? waiting->from_ns : since_ns, waiting);
+        if (is_recent(record, index))
+            since_ns = add_waiting(
+                record, index, starts_recent(record, index) ? waiting->from_ns : since_ns, waiting);
 }
 
 static json_t *json_of_share(uint64_t part, uint64_t whole) {
@@ -92,7 +104,7 @@ static json_t *measure_latency(const struct record *record) {
     size_t count = 0;
     for (const struct recorded_operation *recorded = record->operations;
          recorded < record->operations + record->operation_count; recorded++)
-        if (recorded->ended_ns)
+        if (recorded->ended_ns && is_recent(record, (size_t)(recorded - record->operations)))
             times_ns[count++] = recorded->ended_ns - recorded->first_ns;
     if (!count)
         return json_null();
@@ -102,11 +114,34 @@ static json_t *measure_latency(const struct record *record) {
                      json_of_seconds(times_ns[count * 99 / 100]));
 }
 
-static json_t *describe_call(const struct record *record,
-                             const struct recorded_operation *recorded) {
+/* That of the first rank that has one, or NULL. */
+static json_t *first_site(const struct record *record, size_t index) {
+    json_t *site = NULL;
+    for (uint32_t local_rank = 0; !site && local_rank < record->local_ranks; local_rank++)
+        site = record_site(record, index, local_rank);
+    return site;
+}
+
+/* Each local rank's site, or NULL if all that have called it have the same. */
+static json_t *list_sites(const struct record *record, size_t index) {
+    const json_t *first = first_site(record, index);
+    bool do_differ = false;
+    for (uint32_t local_rank = 0; local_rank < record->local_ranks; local_rank++)
+        do_differ |= record_arrivals(record, index)[local_rank] &&
+                     record_site(record, index, local_rank) != first;
+    json_t *sites = do_differ ? json_array() : NULL;
+    for (uint32_t local_rank = 0; sites && local_rank < record->local_ranks; local_rank++) {
+        json_t *site = record_site(record, index, local_rank);
+        json_array_append(sites, site ? site : json_null());
+    }
+    return sites;
+}
+
+static json_t *describe_call(const struct record *record, size_t index) {
+    const struct recorded_operation *recorded = &record->operations[index];
     const struct descriptor *call = &recorded->call;
     bool has_data = call->count && call->kind != KIND_BARRIER;
-    return json_pack("{s:s, s:i, s:o, s:o, s:s?, s:o, s:b, s:s}", "operation",
+    return json_pack("{s:s, s:i, s:o, s:o, s:s?, s:o, s:b, s:s, s:O?}", "operation",
                      kind_name(call->kind), "channel",
                      recorded->channel / (record->pair.is_one ? 2 : 1), "number",
                      json_of_count(sequence_number(recorded->sequence)), "count",
@@ -116,7 +151,8 @@ static json_t *describe_call(const struct record *record,
                      "is_on_gpu", (call->tag & TAG_GPU) != 0, "outcome",
                      recorded->is_mismatch ? "mismatch"
                      : recorded->ended_ns  ? "done"
-                                           : "unfinished");
+                                           : "unfinished",
+                     "site", first_site(record, index));
 }
 
 static json_t *summarise(const struct record *record, size_t index,
@@ -126,7 +162,7 @@ static json_t *summarise(const struct record *record, size_t index,
     for (uint32_t local_rank = 0; local_rank < record->local_ranks; local_rank++)
         if (!record_arrivals(record, index)[local_rank])
             json_array_append_new(missing, json_integer(record->ranks[local_rank].title));
-    json_t *operation = json_with(describe_call(record, recorded), "missing", missing);
+    json_t *operation = json_with(describe_call(record, index), "missing", missing);
     json_object_set_new(operation, "started", json_of_time(timebase, recorded->first_ns));
     return json_with(operation, "ended", json_of_time(timebase, recorded->ended_ns));
 }
@@ -160,10 +196,6 @@ static json_t *list_last(const struct record *record, const struct timebase *tim
     return operations;
 }
 
-static json_t *json_of_instant(const struct timebase *timebase, uint64_t ns) {
-    return json_of_count(ns ? timebase_unix_ns(timebase, ns) : 0);
-}
-
 static json_t *list_all(const struct record *record, const struct timebase *timebase) {
     json_t *operations = json_array();
     for (size_t index = 0; index < record->operation_count; index++) {
@@ -172,16 +204,24 @@ static json_t *list_all(const struct record *record, const struct timebase *time
         for (uint32_t local_rank = 0; local_rank < record->local_ranks; local_rank++)
             json_array_append_new(
                 arrivals, json_of_instant(timebase, record_arrivals(record, index)[local_rank]));
-        json_array_append_new(operations,
-                              json_pack("{s:o, s:i, s:o, s:o, s:o, s:o}", "call",
-                                        describe_call(record, recorded), "lane", recorded->channel,
-                                        "arrivals_ns", arrivals, "agreed_ns",
-                                        json_of_instant(timebase, recorded->agreed_ns), "ended_ns",
-                                        json_of_instant(timebase, recorded->ended_ns), "work_ns",
-                                        json_of_count(recorded->work_ns)));
+        json_array_append_new(
+            operations,
+            json_pack("{s:o, s:i, s:o, s:o, s:o, s:o, s:o*}", "call", describe_call(record, index),
+                      "lane", recorded->channel, "arrivals_ns", arrivals, "agreed_ns",
+                      json_of_instant(timebase, recorded->agreed_ns), "ended_ns",
+                      json_of_instant(timebase, recorded->ended_ns), "work_ns",
+                      json_of_count(recorded->work_ns), "sites", list_sites(record, index)));
     }
     return json_pack("{s:o, s:o}", "until_ns", json_of_instant(timebase, record->until_ns),
                      "operations", operations);
+}
+
+static json_t *describe_gpu_engine(const struct record *record) {
+    return record->uses_gpu
+               ? json_pack("{s:s, s:s}", "name", gpu_engine_name(record->gpu_engine), "reason",
+                           record->pair.is_one ? "transfers always use it"
+                                               : gpu_engine_reason_text(record->gpu_engine_reason))
+               : json_null();
 }
 
 json_t *group_json_of_fault(const struct fault *fault, json_t *stall,
@@ -211,6 +251,8 @@ json_t *group_json_of_group(const struct record *record, const struct report_con
         "other_nodes_blame_share", json_of_share(waiting.elsewhere_ns, waiting.total_ns), "ranks",
         list_ranks(record, &waiting, context->node), "last_operations",
         list_last(record, &context->timebase));
+    group = json_with(group, "gpu_engine", describe_gpu_engine(record));
+    group = json_with(group, "straggler", json_null());
     return context->wants_records ? json_with(group, "record", list_all(record, &context->timebase))
                                   : group;
 }

@@ -3,8 +3,11 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "daemon/monitor/archive.h"
 #include "daemon/monitor/diagnosis.h"
+#include "daemon/monitor/operation_times.h"
 #include "daemon/monitor/postmortem.h"
+#include "proto/records.h"
 
 enum { RECORDS_PER_JOB = 16, ENDED_PER_USER = 16, ENDED_IN_ALL = 256 };
 
@@ -44,11 +47,15 @@ static struct job_history *subscriber_of(struct job_subscription *subscription) 
     return CONTAINER_OF(subscription, struct job_history, subscription);
 }
 
-static void job_history_free(struct job_history *history) {
+void job_history_free(struct job_history *history) {
+    list_remove(&history->link);
+    if (archive_is_writing(history->monitor->archive, history))
+        return;
     for (struct list *link; (link = list_pop(&history->records));)
         record_free(CONTAINER_OF(link, struct record, link));
     json_decref(history->last_stall);
-    list_remove(&history->link);
+    json_decref(history->restored);
+    round_log_deinit(&history->round_log);
     free(history);
 }
 
@@ -74,7 +81,8 @@ static int worth_of(const struct record *record) {
 
 static void on_group_freeing(struct job_subscription *subscription, struct group *group) {
     struct job_history *history = subscriber_of(subscription);
-    struct record *newest = job_history_take_record(group);
+    operation_times_count(group);
+    struct record *newest = job_history_take_record(group, true);
     if (!newest)
         return;
     note_fault(history, &newest->fault, newest->last_stall);
@@ -92,8 +100,12 @@ static void on_group_freeing(struct job_subscription *subscription, struct group
     }
 }
 
-static size_t bytes_of(const struct job_history *history) {
-    size_t bytes = 0;
+static void on_round_event(struct job_subscription *subscription, const struct round_event *event) {
+    round_log_add(&subscriber_of(subscription)->round_log, event);
+}
+
+size_t job_history_bytes(const struct job_history *history) {
+    size_t bytes = history->restored_bytes + round_log_bytes(&history->round_log);
     LIST_FOR_EACH_OF (struct record, record, &history->records)
         bytes += record->bytes;
     return bytes;
@@ -102,18 +114,23 @@ static size_t bytes_of(const struct job_history *history) {
 static void make_room(struct list *all, const struct job_history *newest) {
     size_t count = 1;
     size_t own_count = 1;
-    size_t own_bytes = bytes_of(newest);
+    size_t own_bytes = job_history_bytes(newest);
     for (struct list *link = newest->link.previous; link != all;) {
         struct job_history *other = CONTAINER_OF(link, struct job_history, link);
         link = link->previous;
         bool is_own = !other->job && other->uid == newest->uid &&
                       !other->fault.status == !newest->fault.status;
         own_count += is_own;
-        own_bytes += is_own ? bytes_of(other) : 0;
+        own_bytes += is_own ? job_history_bytes(other) : 0;
         if ((is_own && (own_count > ENDED_PER_USER || own_bytes > ENDED_BYTES_PER_USER)) ||
             (!other->job && ++count > ENDED_IN_ALL))
             job_history_free(other);
     }
+}
+
+void job_history_keep(struct monitor *monitor, struct job_history *history) {
+    list_move(&monitor->histories, &history->link);
+    make_room(&monitor->histories, history);
 }
 
 static void on_job_ended(struct job_subscription *subscription) {
@@ -138,8 +155,9 @@ static void on_job_freeing(struct job_subscription *subscription) {
         job_history_free(history);
         return;
     }
-    list_move(&monitor->histories, &history->link);
-    make_room(&monitor->histories, history);
+    history->expires_ns = history->ended_ns + RECORD_LIFE_S * NS_PER_S;
+    job_history_keep(monitor, history);
+    archive_update(monitor->archive);
 }
 
 static const struct job_events events = {
@@ -148,6 +166,7 @@ static const struct job_events events = {
     .group_refused = on_group_refused,
     .group_failed = on_group_failed,
     .group_freeing = on_group_freeing,
+    .round_event = on_round_event,
 };
 
 int job_history_new(struct monitor *monitor, struct job *job) {
@@ -184,15 +203,15 @@ void job_history_count(struct group *group) {
     throughput_add(&history->meter->throughput, fresh);
 }
 
-struct record *job_history_take_record(struct group *group) {
+struct record *job_history_take_record(struct group *group, bool is_deep) {
     struct group_subscription *kept = group_find_subscription(group, &last_stall_events);
     job_history_count(group);
-    return record_take(group,
-                       kept ? CONTAINER_OF(kept, struct last_stall, subscription)->stall : NULL);
+    return record_take(
+        group, kept ? CONTAINER_OF(kept, struct last_stall, subscription)->stall : NULL, is_deep);
 }
 
-void job_histories_expire(struct monitor *monitor, uint64_t before_ns) {
+void job_histories_expire(struct monitor *monitor, uint64_t now_ns) {
     LIST_FOR_EACH_OF (struct job_history, history, &monitor->histories)
-        if (!history->job && history->ended_ns < before_ns)
+        if (!history->job && history->expires_ns <= now_ns)
             job_history_free(history);
 }

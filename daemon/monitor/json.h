@@ -29,13 +29,19 @@ static inline json_t *json_of_time(const struct timebase *timebase, uint64_t ns)
     return ns ? json_of_seconds(timebase_unix_ns(timebase, ns)) : json_null();
 }
 
+/* Nanoseconds since 1970, or 0 for 0. */
+static inline json_t *json_of_instant(const struct timebase *timebase, uint64_t ns) {
+    return json_of_count(ns ? timebase_unix_ns(timebase, ns) : 0);
+}
+
 /* `process` may come from another node. */
 static inline json_t *json_of_process(const struct process *process, const char *node) {
     char name[sizeof process->name];
     text_copy(name, process->name, sizeof name);
-    return json_pack("{s:o, s:o, s:o, s:s}", "name", json_of_text(*name ? name : NULL), "pid",
+    return json_pack("{s:o, s:o, s:o, s:s, s:s}", "name", json_of_text(*name ? name : NULL), "pid",
                      process->pid > 0 ? json_integer(process->pid) : json_null(), "node",
-                     json_of_text(node), "state", process_state_name(process->state));
+                     json_of_text(node), "state", process_coarse_state_name(process->state),
+                     "activity", process_state_name(process->state));
 }
 
 /* Returns the object, having taken the value. */

@@ -1,15 +1,20 @@
 #include "daemon/monitor/metrics.h"
 
+#include <inttypes.h>
+
 #include "base/version.h"
 #include "daemon/cluster/cluster.h"
 #include "daemon/monitor/diagnosis.h"
 #include "daemon/monitor/job_history.h"
+#include "daemon/monitor/operation_times.h"
+#include "daemon/monitor/straggler.h"
 
 /* The uses of the resources come first. */
 enum figure {
     JOBS = RESOURCE_COUNT,
     STALLED_JOBS,
     STALL_SECONDS,
+    STRAGGLER_COST,
     OPERATIONS,
     BYTES,
     ROUNDS,
@@ -31,6 +36,9 @@ static const struct {
     [STALLED_JOBS] = {"stalled_jobs",
                       "Jobs with an operation, join or round that has waited a second or more."},
     [STALL_SECONDS] = {"stall_seconds", "The longest of those waits, or 0."},
+    [STRAGGLER_COST] =
+        {"straggler_cost_ratio",
+         "The most of its time that a job loses to a rank that is persistently last, or 0."},
     [OPERATIONS] = {"operations_total", "Operations that have ended, counted once on each node."},
     [BYTES] = {"operation_bytes_total", "Their counts of elements, in bytes."},
     [ROUNDS] = {"rounds_total", "Accumulators' rounds that have been published."},
@@ -49,8 +57,12 @@ static void measure(struct monitor *monitor, figures_by_meter values) {
         own[JOBS]++;
         own[STALLED_JOBS] += stall_s > 0;
         own[STALL_SECONDS] = MAX(own[STALL_SECONDS], stall_s);
-        LIST_FOR_EACH_OF (struct group, group, &job->groups)
+        LIST_FOR_EACH_OF (struct group, group, &job->groups) {
             job_history_count(group);
+            operation_times_count(group);
+            double cost_share = straggler_find(group, &(bool){false}).cost_share;
+            own[STRAGGLER_COST] = MAX(own[STRAGGLER_COST], cost_share);
+        }
     }
     LIST_FOR_EACH_OF (struct user, user, &users->all)
         for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
@@ -66,9 +78,12 @@ static void measure(struct monitor *monitor, figures_by_meter values) {
     }
 }
 
+static void introduce_as(FILE *page, const char *type, const char *name, const char *help) {
+    fprintf(page, "# HELP gradbus_%s %s\n# TYPE gradbus_%s %s\n", name, help, name, type);
+}
+
 static void introduce(FILE *page, const char *name, const char *help) {
-    fprintf(page, "# HELP gradbus_%s %s\n# TYPE gradbus_%s %s\n", name, help, name,
-            strstr(name, "_total") ? "counter" : "gauge");
+    introduce_as(page, strstr(name, "_total") ? "counter" : "gauge", name, help);
 }
 
 static void write_plain(FILE *page, const char *name, double value, const char *help) {
@@ -76,16 +91,54 @@ static void write_plain(FILE *page, const char *name, double value, const char *
     fprintf(page, "gradbus_%s %.16g\n", name, value);
 }
 
+static struct size_text label_of_user(const struct users *users, uint32_t index) {
+    struct size_text label = {"uid=\"other\""};
+    if (index < OWN_METERS)
+        snprintf(label.chars, sizeof label.chars, "uid=\"%u\"", users->meters[index].uid);
+    return label;
+}
+
 /* `resource` may be NULL. */
 static void write_of_user(FILE *page, const char *name, const struct users *users, uint32_t index,
                           const char *resource, double value) {
-    if (index < OWN_METERS)
-        fprintf(page, "gradbus_%s{uid=\"%u\"", name, users->meters[index].uid);
-    else
-        fprintf(page, "gradbus_%s{uid=\"other\"", name);
+    fprintf(page, "gradbus_%s{%s", name, label_of_user(users, index).chars);
     if (resource)
         fprintf(page, ",resource=\"%s\"", resource);
     fprintf(page, "} %.16g\n", value);
+}
+
+static void write_histogram(FILE *page, const char *name, const char *label,
+                            const struct histogram *histogram) {
+    uint64_t count = 0;
+    for (size_t bucket = 0; bucket < HISTOGRAM_BUCKETS - 1; bucket++) {
+        count += histogram->counts[bucket];
+        fprintf(page, "gradbus_%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, label,
+                ns_to_seconds(histogram_bound_ns(bucket)), count);
+    }
+    fprintf(page, "gradbus_%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, label, histogram->count);
+    fprintf(page, "gradbus_%s_sum{%s} %.16g\n", name, label, histogram->sum_ns / NS_PER_S);
+    fprintf(page, "gradbus_%s_count{%s} %" PRIu64 "\n", name, label, histogram->count);
+}
+
+static void write_histograms(const struct users *users, FILE *page) {
+    static const struct {
+        size_t offset; /* in a meter */
+        const char *name, *help;
+    } histograms[] = {
+        {offsetof(struct meter, operation_times), "operation_seconds",
+         "From an operation's first call on this node to its end."},
+        {offsetof(struct meter, wait_times), "wait_seconds",
+         "The part of that in which it waited for the other ranks to call it."},
+        {offsetof(struct meter, round_times), "round_seconds",
+         "From a round's first gradient to its result."},
+    };
+    for (size_t kind = 0; kind < ARRAY_LENGTH(histograms); kind++) {
+        introduce_as(page, "histogram", histograms[kind].name, histograms[kind].help);
+        for (uint32_t index = 0; index < users->meter_count; index++)
+            write_histogram(
+                page, histograms[kind].name, label_of_user(users, index).chars,
+                (const void *)((const char *)&users->meters[index] + histograms[kind].offset));
+    }
 }
 
 static void write_quotas(const struct users *users, figures_by_meter values, FILE *page) {
@@ -143,6 +196,7 @@ void metrics_write(struct monitor *monitor, FILE *page) {
             write_of_user(page, figures[figure].name, &monitor->core->users, index, NULL,
                           values[index][figure]);
     }
+    write_histograms(&monitor->core->users, page);
     write_quotas(&monitor->core->users, values, page);
     if (monitor->core->cluster)
         write_cluster(monitor, page);

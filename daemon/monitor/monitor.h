@@ -9,6 +9,7 @@ struct monitor {
     const struct registry *accumulators;
     struct list histories; /* of jobs, oldest first */
     struct list connections;
+    struct archive *archive; /* or NULL */
 };
 
 static inline void monitor_init(struct monitor *monitor, struct core *core,

@@ -14,7 +14,7 @@
 enum { MOST_FILES = 16 };
 
 /* Anyone can take a name in /tmp first. */
-static int open_folder(const char *path) {
+int postmortem_open_folder(const char *path) {
     mkdir(path, 0700);
     CLEANUP_CLOSE int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     struct stat info;
@@ -46,7 +46,7 @@ static int write_file(struct monitor *monitor, const struct job_history *history
     char own[64];
     snprintf(own, sizeof own, RECORDS_FOLDER_PREFIX "%u", geteuid());
     const char *named = environment_text(RECORDS_VARIABLE);
-    CLEANUP_CLOSE int folder = open_folder(named ? named : own);
+    CLEANUP_CLOSE int folder = postmortem_open_folder(named ? named : own);
     if (folder < 0)
         return folder;
     char name[64];

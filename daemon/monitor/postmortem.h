@@ -5,3 +5,5 @@
 
 /* A failure is only logged. */
 void postmortem_write(struct monitor *monitor, const struct job_history *history);
+/* Creates it if need be. Returns a descriptor, or a failure if another user could write there. */
+int postmortem_open_folder(const char *path);

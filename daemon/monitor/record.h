@@ -28,7 +28,8 @@ struct record {
     char name[NAME_BYTES];
     struct pair pair;
     uint32_t size, local_ranks, nodes;
-    bool has_ended;
+    bool has_ended, uses_gpu;
+    uint8_t gpu_engine, gpu_engine_reason;
     uint64_t until_ns; /* when it was taken, or the group ended */
     struct throughput throughput;
     struct fault fault; /* its text says how the group ended, even with a status of 0 */
@@ -37,6 +38,8 @@ struct record {
     struct record_rank *ranks;             /* by local rank */
     struct recorded_operation *operations; /* by channel, and then in order */
     uint64_t *arrivals_ns;
+    uint16_t *site_numbers; /* likewise: 0, or one more than an index into `sites` */
+    json_t *sites;          /* an array of texts */
     size_t operation_count;
 };
 
@@ -45,7 +48,14 @@ static inline uint64_t *record_arrivals(const struct record *record, size_t inde
     return record->arrivals_ns + index * record->local_ranks;
 }
 
+/* Where that local rank called it, or NULL. */
+static inline json_t *record_site(const struct record *record, size_t index, uint32_t local_rank) {
+    return json_array_get(
+        record->sites, (size_t)record->site_numbers[index * record->local_ranks + local_rank] - 1);
+}
+
 /* `last_stall` is what the group was waiting for when it failed, or NULL. The throughput is as last
- * counted. NULL if memory is short. */
-struct record *record_take(struct group *group, json_t *last_stall);
+ * counted. Unless it is deep, it has only what is still in the rings' entries. NULL if memory is
+ * short. */
+struct record *record_take(struct group *group, json_t *last_stall, bool is_deep);
 void record_free(struct record *record);

@@ -1,6 +1,8 @@
 /* One stall as the monitor reports it: a sentence, and the same facts as fields. */
 #pragma once
 
+#include "daemon/core/group.h"
+#include "daemon/core/whereabouts.h"
 #include "daemon/monitor/json.h"
 
 enum { MOST_CULPRITS = 16 };
@@ -10,7 +12,10 @@ struct culprit {
     const struct process *process; /* NULL, as is `node`, for a rank that has not turned up */
     const char *node;
     uint32_t rank;
-    const char *member; /* an accumulator's, in place of a rank */
+    const char *member;    /* an accumulator's, in place of a rank */
+    struct client *client; /* if it is on this node */
+    struct group *group;   /* or else, with its rank there, to find what its node has said */
+    uint32_t group_rank;
 };
 
 struct stall {
@@ -18,7 +23,8 @@ struct stall {
     const char *group;
     uint32_t channel;
     uint64_t number;
-    struct text subject; /* `allreduce #412 on group "train"` */
+    struct text subject;   /* `allreduce #412 on group "train"` */
+    struct site_text site; /* of a rank that waits */
     uint64_t waited_ns;
     bool is_past;
 
@@ -29,4 +35,6 @@ struct stall {
 };
 
 void stall_blame(struct stall *stall, struct culprit culprit);
-json_t *stall_finish(struct stall *stall);
+/* Unless the stall is past, it asks the culprits on this node where they are, and sets *is_awaiting
+ * if one is about to say. */
+json_t *stall_finish(struct stall *stall, bool *is_awaiting);

@@ -1,6 +1,7 @@
 #include "daemon/monitor/stall_report.h"
 
 #include "base/cleanup.h"
+#include "daemon/internode/remote_whereabouts.h"
 #include "daemon/monitor/recorder.h"
 
 static size_t stall_report_bytes(uint32_t local_ranks) {
@@ -18,6 +19,8 @@ static bool note_if_blocked(const struct recorder *recorder, uint32_t local_rank
         recorder->timebase, atomic_load_explicit(&ring->blocked_ticks, memory_order_relaxed));
     waiting->waited_ns = MAX(waiting->waited_ns, recorder->timebase->now_ns - since_ns + 1);
     waiting->kind = atomic_load_explicit(&ring->blocked_kind, memory_order_relaxed);
+    waiting->site = call_site_text(&recorder->channel->map, local_rank,
+                                   atomic_load_explicit(&ring->blocked_site, memory_order_relaxed));
     return true;
 }
 
@@ -44,6 +47,9 @@ static void examine(struct recorder *recorder, void *context) {
     for (uint32_t local_rank = 0; local_rank < stall_report->head.count; local_rank++) {
         bool is_blocked =
             !is_called && note_if_blocked(recorder, local_rank, &stall_report->channels[index]);
+        struct site_text *site = &stall_report->channels[index].site;
+        if (!*site->chars)
+            *site = call_site_of(&recorder->channel->map, local_rank, sequence);
         bool is_absent = rank_set_has(&absent, local_rank) && !is_blocked;
         stall_report->local_ranks[local_rank].absent ^= (uint32_t)!is_absent << index;
         stall_report->local_ranks[local_rank].slow |= (uint32_t)rank_set_has(&slow, local_rank)
@@ -74,26 +80,68 @@ uint64_t stall_report_longest_wait_ns(const struct stall_report *stall_report) {
     return longest_ns;
 }
 
-bool stall_reports_request(struct internode *internode) {
+static uint32_t find_stalled(const struct stall_report *stall_report) {
+    uint32_t channels = 0;
+    for (uint32_t index = 0; index < MAX_CHANNELS; index++)
+        channels |= (uint32_t)(stall_report->channels[index].waited_ns >= STALL_NS) << index;
+    return channels;
+}
+
+bool stall_reports_request(struct internode *internode, const struct stall_report *own) {
     uint64_t now_ns = clock_now_ns();
+    struct message request = {MESSAGE_STALL_REQUEST, find_stalled(own)};
+    FOR_EACH_OTHER_NODE (node, &internode->placement)
+        if (remote_query_has_answer(&internode->peers[node].stall_request, now_ns))
+            request.count |= find_stalled(internode->peers[node].stall_report);
     bool is_worth_awaiting = false;
     FOR_EACH_OTHER_NODE (node, &internode->placement) {
         struct internode_peer *peer = &internode->peers[node];
-        if (remote_query_is_due(&peer->stall_request, now_ns))
-            internode_tell(peer, &(struct message){MESSAGE_STALL_REQUEST}, sizeof(struct message));
+        /* An answer from before the stall says nothing of where the ranks are. */
+        bool is_new = request.count & ~peer->asked_channels;
+        if (is_new)
+            remote_query_ask(&peer->stall_request, now_ns);
+        if (is_new || remote_query_is_due(&peer->stall_request, now_ns)) {
+            peer->asked_channels = request.count;
+            internode_tell(peer, &request, sizeof request);
+        }
         is_worth_awaiting |= remote_query_is_worth_awaiting(&peer->stall_request, now_ns);
     }
     return is_worth_awaiting;
+}
+
+/* Those that have not called come first. */
+static struct inquired find_late(struct group *group, uint32_t channels) {
+    struct inquired late = {0};
+    CLEANUP_FREE struct stall_report *own = channels ? stall_report_take(group) : NULL;
+    for (int wants_absent = 1; own && wants_absent >= 0; wants_absent--) {
+        for (uint32_t local_rank = 0; local_rank < own->head.count; local_rank++) {
+            const struct stall_report_rank *rank = &own->local_ranks[local_rank];
+            if (((rank->absent | rank->slow) & channels) &&
+                ((rank->absent & channels) != 0) == wants_absent)
+                inquired_add(&late, local_rank);
+        }
+    }
+    return late;
+}
+
+static void answer(struct group *group, const struct inquired *late, void *node) {
+    struct internode *internode = internode_of(group);
+    if (list_is_empty(&internode->link))
+        return;
+    struct internode_peer *peer = &internode->peers[*(uint32_t *)node];
+    remote_whereabouts_send(peer, late);
+    group_look_at_ranks(group);
+    CLEANUP_FREE struct stall_report *own = stall_report_take(group);
+    if (own)
+        internode_tell(peer, &own->head, stall_report_bytes(own->head.count));
 }
 
 void stall_reports_take_message(struct internode *internode, uint32_t node, struct message *message,
                                 size_t bytes) {
     struct internode_peer *peer = &internode->peers[node];
     if (message->type == MESSAGE_STALL_REQUEST) {
-        group_look_at_ranks(internode->group);
-        CLEANUP_FREE struct stall_report *own = stall_report_take(internode->group);
-        if (own)
-            internode_tell(peer, &own->head, stall_report_bytes(own->head.count));
+        const struct inquired late = find_late(internode->group, message->count);
+        inquiry_begin(internode->group, &late, answer, &node, sizeof node);
     } else if (bytes == stall_report_bytes(placement_count(&internode->placement, node)) &&
                (peer->stall_report || (peer->stall_report = malloc(bytes)))) {
         memcpy(peer->stall_report, message, bytes);

@@ -12,7 +12,8 @@
 struct stall_report *stall_report_take(struct group *group);
 uint64_t stall_report_longest_wait_ns(const struct stall_report *stall_report);
 
-/* Asks the nodes that have not been heard lately. Returns whether an answer is worth awaiting. */
-bool stall_reports_request(struct internode *internode);
+/* Asks the nodes that have not been heard lately, also where their late ranks are.
+ * Returns whether an answer is worth awaiting. */
+bool stall_reports_request(struct internode *internode, const struct stall_report *own);
 void stall_reports_take_message(struct internode *internode, uint32_t node, struct message *message,
                                 size_t bytes);

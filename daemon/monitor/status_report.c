@@ -9,9 +9,10 @@
 #include "daemon/cluster/cluster.h"
 #include "daemon/elastic/instance.h"
 #include "daemon/elastic/participant/node_status.h"
+#include "daemon/monitor/archive.h"
 #include "daemon/monitor/diagnosis.h"
-#include "daemon/monitor/group_json.h"
 #include "daemon/monitor/json.h"
+#include "daemon/monitor/straggler.h"
 #include "proto/records.h"
 
 /* The loop does nothing else meanwhile. Once one user's jobs have taken this much of its CPU time,
@@ -19,7 +20,7 @@
 #define OWNER_BUDGET_NS (400 * NS_PER_MS)
 
 struct status_report {
-    struct monitor *monitor;
+    struct monitor *monitor; /* NULL while only one ended job is described, which has no budget */
     struct report_context context;
     bool is_awaiting;
     uint64_t spent_ns[OWN_METERS + 1]; /* by the owner's meter */
@@ -27,6 +28,8 @@ struct status_report {
 };
 
 static bool can_afford(struct status_report *status_report, const struct job_history *history) {
+    if (!status_report->monitor)
+        return true;
     uint64_t cpu_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
     uint64_t *spent_ns =
         &status_report->spent_ns[history->meter - status_report->monitor->core->users.meters];
@@ -36,14 +39,12 @@ static bool can_afford(struct status_report *status_report, const struct job_his
 }
 
 static json_t *describe_member(const struct contributor *contributor, const char *node) {
-    static const char *const stages[] = {"seeking", "loading", "catching up", "in step",
-                                         "behind",  "evicted", "gone"};
     const struct member_connection *connection = contributor->owner;
     json_t *member = json_of_process(client_look(connection->client), node);
     const struct fates *fates = &contributor->fates;
     json_t *more =
         json_pack("{s:o, s:s, s:o, s:o, s:o}", "member", json_of_text(contributor->identity.name),
-                  "stage", stages[contributor->stage], "counted", json_of_count(fates->counted),
+                  "stage", stage_name(contributor->stage), "counted", json_of_count(fates->counted),
                   "late", json_of_count(fates->late), "rejected", json_of_count(fates->rejected));
     json_object_update_new(member, more);
     return member;
@@ -81,10 +82,14 @@ static json_t *list_groups(struct status_report *status_report, const struct job
         if (!can_afford(status_report, history))
             break;
         group_look_at_ranks(group);
-        struct record *record = job_history_take_record(group);
+        struct record *record =
+            job_history_take_record(group, status_report->context.wants_records);
         if (!record)
             continue;
-        json_array_append_new(groups, group_json_of_group(record, &status_report->context));
+        const struct straggler straggler = straggler_find(group, &status_report->is_awaiting);
+        json_array_append_new(groups,
+                              json_with(group_json_of_group(record, &status_report->context),
+                                        "straggler", straggler_describe(group, &straggler)));
         if (fault_precedes(&record->fault, &first)) {
             first = record->fault;
             json_decref(*failure);
@@ -104,13 +109,19 @@ static json_t *describe_job(struct status_report *status_report,
         diagnose_job(status_report->monitor, job, &diagnosis);
     status_report->is_awaiting |= diagnosis.is_awaiting;
     json_t *accumulators = json_array();
-    LIST_FOR_EACH_OF (struct instance, instance, &status_report->monitor->accumulators->instances)
-        if (instance->job == job && can_afford(status_report, history))
-            json_array_append_new(accumulators, describe_accumulator(instance, context->node));
+    if (job && status_report->monitor)
+        LIST_FOR_EACH_OF (struct instance, instance,
+                          &status_report->monitor->accumulators->instances)
+            if (instance->job == job && can_afford(status_report, history))
+                json_array_append_new(accumulators, describe_accumulator(instance, context->node));
+    json_t *round_events =
+        context->wants_records && history->round_log.count && can_afford(status_report, history)
+            ? round_log_list(&history->round_log, &context->timebase)
+            : NULL;
     json_t *failure;
     json_t *groups = list_groups(status_report, history, &failure);
     return json_pack(
-        "{s:b, s:o, s:o, s:I, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}",
+        "{s:b, s:o, s:o, s:I, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o*}",
         "is_partial", !can_afford(status_report, history), "id",
         json_sprintf("%016" PRIx64, history->id), "name", json_of_text(history->name), "uid",
         (json_int_t)history->uid, "node", json_of_text(context->node), "started",
@@ -121,7 +132,8 @@ static json_t *describe_job(struct status_report *status_report,
         json_of_count(job ? job->payer.used[RESOURCE_GPU_MEMORY] : 0), "operations",
         json_of_count(history->throughput.operations), "bytes",
         json_of_count(history->throughput.bytes), "rounds",
-        json_of_count(job_history_rounds(history)), "groups", groups, "accumulators", accumulators);
+        json_of_count(job_history_rounds(history)), "groups", groups, "accumulators", accumulators,
+        "round_events", round_events);
 }
 
 static json_t *json_of_limit(uint64_t limit, uint64_t none) {
@@ -150,13 +162,23 @@ static void add_link(void *links, const struct link_view *view) {
                   view->is_up ? json_of_seconds(view->round_trip_ns) : json_null()));
 }
 
+static json_t *describe_election(const struct cluster *cluster) {
+    struct election_view view;
+    if (!cluster_show_election(cluster, &view))
+        return json_null();
+    return json_pack("{s:o, s:o, s:o}", "coordinator", json_of_text(view.coordinator), "revision",
+                     json_of_count(view.revision), "trouble", json_of_text(view.trouble));
+}
+
 static json_t *describe_cluster(const struct monitor *monitor) {
     if (!monitor->core->cluster)
         return json_null();
     json_t *links = json_array();
     cluster_show_links(monitor->core->cluster, add_link, links);
-    return json_pack("{s:o, s:o}", "trouble", json_of_text(core_cluster_trouble(monitor->core)),
-                     "links", links);
+    return json_pack("{s:o, s:b, s:o, s:o}", "trouble",
+                     json_of_text(core_cluster_trouble(monitor->core)), "trusted_network",
+                     monitor->core->options->cluster.is_trusted, "links", links, "etcd",
+                     describe_election(monitor->core->cluster));
 }
 
 static json_t *describe_limits(void) {
@@ -195,16 +217,37 @@ static bool is_wanted(const struct job_history *history, const struct wire_query
             strcmp(job, id) == 0);
 }
 
-/* The latest first, in case there is no time for all. */
+static json_t *describe_restored(const struct status_report *status_report,
+                                 const struct job_history *history) {
+    json_t *whole = status_report->context.wants_records
+                        ? archive_read_whole(status_report->monitor->archive, history)
+                        : NULL;
+    return whole ? whole : json_incref(history->restored);
+}
+
+static bool has_trace(const json_t *job) {
+    size_t index;
+    const json_t *group;
+    json_array_foreach (json_object_get(job, "groups"), index, group)
+        if (json_array_size(json_object_get(json_object_get(group, "record"), "operations")))
+            return true;
+    return json_object_get(job, "round_events") != NULL;
+}
+
+/* The latest first, in case there is no time for all. A trace shows only one ended job. */
 static json_t *list_jobs(struct status_report *status_report, uid_t viewer,
                          const struct wire_query *query, bool have_ended) {
     json_t *jobs = json_array();
     struct list *all = &status_report->monitor->histories;
     for (struct list *link = all->previous; link != all; link = link->previous) {
         const struct job_history *history = CONTAINER_OF(link, struct job_history, link);
-        if (may_see(viewer, history->uid) && (history->ended_ns != 0) == have_ended &&
-            is_wanted(history, query))
-            json_array_append_new(jobs, describe_job(status_report, history));
+        if (!may_see(viewer, history->uid) || (history->ended_ns != 0) != have_ended ||
+            !is_wanted(history, query))
+            continue;
+        json_t *job = history->restored ? describe_restored(status_report, history)
+                                        : describe_job(status_report, history);
+        status_report->context.wants_records &= !(have_ended && has_trace(job));
+        json_array_append_new(jobs, job);
     }
     return jobs;
 }
@@ -212,7 +255,7 @@ static json_t *list_jobs(struct status_report *status_report, uid_t viewer,
 char *status_report_for(struct monitor *monitor, uid_t viewer, const struct wire_query *query) {
     struct status_report status_report = status_report_begin(monitor, query->wants & QUERY_RECORDS);
     uint64_t now_ns = status_report.context.timebase.now_ns;
-    job_histories_expire(monitor, now_ns - MIN(now_ns, RECORD_LIFE_S * NS_PER_S));
+    job_histories_expire(monitor, now_ns);
     json_t *jobs = list_jobs(&status_report, viewer, query, false);
     json_t *ended = list_jobs(&status_report, viewer, query, true);
     json_t *users = json_array();
@@ -221,12 +264,14 @@ char *status_report_for(struct monitor *monitor, uid_t viewer, const struct wire
             json_array_append_new(users, describe_user(user));
     const struct options *options = monitor->core->options;
     json_t *daemon = json_pack(
-        "{s:i, s:I, s:s, s:o, s:b, s:o, s:o, s:s, s:i, s:o, s:o, s:o, s:o, s:o}", "pid", getpid(),
-        "uid", (json_int_t)geteuid(), "release", VERSION_TEXT, "node",
+        "{s:i, s:I, s:s, s:o, s:b, s:o, s:o, s:s, s:s, s:i, s:o, s:o, s:o, s:o, s:o}", "pid",
+        getpid(), "uid", (json_int_t)geteuid(), "release", VERSION_TEXT, "node",
         json_of_text(status_report.context.node), "is_private", options->launcher != LAUNCHER_NONE,
         "started", json_of_time(&status_report.context.timebase, monitor->core->began_ns), "time",
         json_of_time(&status_report.context.timebase, now_ns), "loop",
-        loop_name(monitor->core->loop), "engines", options->engines, "host_memory",
+        loop_name(monitor->core->loop), "waits",
+        core_waits_in_io_uring(monitor->core) ? "io_uring" : "futex", "engines", options->engines,
+        "host_memory",
         json_of_use(monitor->core->users.used[RESOURCE_MEMORY], options->memory_limit_bytes),
         "limits", describe_limits(), "cluster", describe_cluster(monitor), "users", users, "jobs",
         jobs);
@@ -234,8 +279,13 @@ char *status_report_for(struct monitor *monitor, uid_t viewer, const struct wire
                             status_report.is_awaiting, "daemon", daemon, "ended", ended));
 }
 
+json_t *status_report_describe_ended(const struct job_history *history,
+                                     const struct report_context *context) {
+    return describe_job(&(struct status_report){.context = *context}, history);
+}
+
 char *status_report_of_ended_job(struct monitor *monitor, const struct job_history *history) {
-    struct status_report status_report = status_report_begin(monitor, true);
+    const struct report_context context = {timebase_now(), core_node_name(monitor->core), true};
     return finish(json_pack("{s:i, s:[o]}", "version", STATUS_REPORT_VERSION, "ended",
-                            describe_job(&status_report, history)));
+                            status_report_describe_ended(history, &context)));
 }

@@ -1,6 +1,8 @@
 #include "daemon/net/address.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <string.h>
 
@@ -95,6 +97,42 @@ bool host_port_hides_behind(const struct host_port *place, const struct net_addr
            !strcasestr(place->host, "loopback");
 }
 
+bool address_parse(const char *text, struct net_address *address) {
+    struct host_port place;
+    struct addresses found = {0};
+    if (host_port_parse("", text, 1, &place) == 0 && host_port_is_numeric(&place))
+        host_port_resolve(&place, &found);
+    *address = found.each[0];
+    return found.count > 0;
+}
+
+static void list_family(const struct ifaddrs *all, int family, struct addresses *found) {
+    for (const struct ifaddrs *at = all; at && found->count < MOST_ADDRESSES; at = at->ifa_next) {
+        if (!at->ifa_addr || at->ifa_addr->sa_family != family || !(at->ifa_flags & IFF_RUNNING) ||
+            at->ifa_flags & IFF_LOOPBACK)
+            continue;
+        union socket_address name = {.v6 = {0}};
+        memcpy(&name, at->ifa_addr, family == AF_INET ? sizeof name.v4 : sizeof name.v6);
+        if (family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&name.v6.sin6_addr))
+            found->each[found->count++] = from_kernel(&name);
+    }
+}
+
+void address_list_machine(const struct net_address *wildcard, struct addresses *found) {
+    *found = (struct addresses){.count = 1};
+    found->each[0] = from_kernel(&(union socket_address){
+        .v4 = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}});
+    struct ifaddrs *all;
+    if (getifaddrs(&all) == 0) {
+        list_family(all, AF_INET, found);
+        if (!address_is_ipv4(wildcard))
+            list_family(all, AF_INET6, found);
+        freeifaddrs(all);
+    }
+    for (uint32_t index = 0; index < found->count; index++)
+        found->each[index].port = wildcard->port;
+}
+
 bool address_is_ipv4(const struct net_address *address) {
     return memcmp(address->ip, ipv4_wildcard.ip, IPV4_AT) == 0;
 }
@@ -103,6 +141,18 @@ bool address_is_loopback(const struct net_address *address) {
     return address_is_ipv4(address)
                ? address->ip[IPV4_AT] == IN_LOOPBACKNET
                : memcmp(address->ip, &in6addr_loopback, sizeof address->ip) == 0;
+}
+
+bool address_is_private(const struct net_address *address) {
+    const uint8_t *ip = address->ip;
+    if (address_is_loopback(address))
+        return true;
+    if (!address_is_ipv4(address))
+        return (ip[0] & 0xfe) == 0xfc || (ip[0] == 0xfe && (ip[1] & 0xc0) == 0x80);
+    ip += IPV4_AT;
+    return ip[0] == 10 || (ip[0] == 172 && (ip[1] & 0xf0) == 16) ||
+           (ip[0] == 192 && ip[1] == 168) || (ip[0] == 169 && ip[1] == 254) ||
+           (ip[0] == 100 && (ip[1] & 0xc0) == 64);
 }
 
 bool address_is_wildcard(const struct net_address *address) {

@@ -41,8 +41,16 @@ void host_port_resolve(const struct host_port *place, struct addresses *found);
  * does with 127.0.1.1. Other machines reach it by that name at some other address. */
 bool host_port_hides_behind(const struct host_port *place, const struct net_address *address);
 
+/* Reads what address_text gives. */
+bool address_parse(const char *text, struct net_address *address);
+/* Where others may reach a socket that listens on this wildcard: loopback, and then the addresses
+ * of this machine's interfaces. */
+void address_list_machine(const struct net_address *wildcard, struct addresses *found);
+
 bool address_is_ipv4(const struct net_address *address);
 bool address_is_loopback(const struct net_address *address);
+/* Loopback, or in a range that the Internet does not route. */
+bool address_is_private(const struct net_address *address);
 bool address_is_wildcard(const struct net_address *address);
 bool address_has_ip_of(const struct net_address *address, const struct net_address *other);
 void address_take_ip(struct net_address *address, const struct net_address *from);

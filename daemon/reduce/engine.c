@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "collective/backoff.h"
-#include "daemon/reduce/engine_channel.h"
+#include "daemon/reduce/engine_waits.h"
 #include "shm/doorbell.h"
 
 /* Long enough for the whole of a small operation. */
@@ -22,7 +22,7 @@ struct engine {
     uint64_t turn_began_ns, keeps_cpu_until_ns;
 
     pthread_mutex_t lock;
-    pthread_cond_t called;
+    struct engine_waits waits;
     struct list inbox;
     _Atomic bool has_news; /* saves taking the lock to find that there is none */
     bool is_started, is_ending, is_confined;
@@ -31,6 +31,7 @@ struct engine {
 
 struct engines {
     uint32_t count, next_home;
+    bool use_io_uring;
     _Atomic bool is_shared;
 
     pthread_mutex_t work_lock;
@@ -41,11 +42,12 @@ struct engines {
     struct engine engines[];
 };
 
-int engines_new(uint32_t count, struct engines **created) {
+int engines_new(uint32_t count, bool use_io_uring, struct engines **created) {
     struct engines *engines = calloc(1, sizeof *engines + count * sizeof *engines->engines);
     if (!engines)
         return ERROR_NO_MEMORY();
     engines->count = count;
+    engines->use_io_uring = use_io_uring;
     pthread_mutex_init(&engines->work_lock, NULL);
     list_init(&engines->work[false]);
     list_init(&engines->work[true]);
@@ -54,7 +56,6 @@ int engines_new(uint32_t count, struct engines **created) {
         engine->engines = engines;
         engine->index = index;
         pthread_mutex_init(&engine->lock, NULL);
-        pthread_cond_init(&engine->called, NULL);
         list_init(&engine->round);
         list_init(&engine->inbox);
     }
@@ -68,7 +69,7 @@ void engines_free(struct engines *engines) {
          engine++) {
         pthread_mutex_lock(&engine->lock);
         engine->is_ending = true;
-        pthread_cond_signal(&engine->called);
+        engine_waits_wake(&engine->waits);
         pthread_mutex_unlock(&engine->lock);
     }
     for (uint32_t index = 0; index < engines->count; index++)
@@ -125,7 +126,7 @@ static void sleep_until_called(struct engine *engine) {
     if (engine->is_confined && read_allowed_cpus(&cpus))
         sched_setaffinity(0, sizeof cpus, &cpus);
     engine->is_confined = false;
-    pthread_cond_wait(&engine->called, &engine->lock);
+    engine_waits_sleep(&engine->waits, &engine->lock);
 }
 
 static bool has_work(const struct engine *engine) {
@@ -133,19 +134,42 @@ static bool has_work(const struct engine *engine) {
            atomic_load_explicit(&engine->engines->waiting_work, memory_order_relaxed);
 }
 
-/* Moves new cursors into the round, and waits for work if there is none. False at the end. */
-static bool collect(struct engine *engine) {
-    if (has_work(engine) && !atomic_load_explicit(&engine->has_news, memory_order_relaxed))
-        return true;
-    pthread_mutex_lock(&engine->lock);
-    while (!has_work(engine) && list_is_empty(&engine->inbox) && !engine->is_ending)
-        sleep_until_called(engine);
+/* For a cursor that the engine has. Its lock is held. */
+static void note_call(struct engine *engine, struct engine_cursor *cursor) {
+    cursor->was_called = !cursor->is_parked;
+    if (!cursor->is_parked)
+        return;
+    cursor->is_parked = false;
+    list_append(&engine->inbox, &cursor->link);
+    atomic_store_explicit(&engine->has_news, true, memory_order_relaxed);
+}
+
+/* The engine's lock is held. Returns whether it has anything to do. */
+static bool take_news(struct engine *engine, struct engine_cursor *woken) {
+    for (; woken; woken = engine_waits_next(&engine->waits))
+        note_call(engine, woken);
     /* Those that have been idle go first. */
     list_move_all(engine->round.next, &engine->inbox);
     atomic_store_explicit(&engine->has_news, false, memory_order_relaxed);
-    bool goes_on = has_work(engine) || !engine->is_ending;
+    return has_work(engine);
+}
+
+/* Moves new cursors into the round, and waits for work if there is none. False at the end. */
+static bool collect(struct engine *engine) {
+    struct engine_waits *waits = &engine->waits;
+    bool is_busy = has_work(engine);
+    if (is_busy)
+        engine_waits_poll(waits);
+    struct engine_cursor *woken = engine_waits_next(waits);
+    if (is_busy && !woken && !atomic_load_explicit(&engine->has_news, memory_order_relaxed))
+        return true;
+    pthread_mutex_lock(&engine->lock);
+    while (!(is_busy = take_news(engine, woken)) && (!engine->is_ending || waits->watched)) {
+        sleep_until_called(engine);
+        woken = engine_waits_next(waits);
+    }
     pthread_mutex_unlock(&engine->lock);
-    return goes_on;
+    return is_busy;
 }
 
 static enum step step(struct engine *engine, struct engine_cursor *cursor) {
@@ -160,22 +184,31 @@ static enum step step(struct engine *engine, struct engine_cursor *cursor) {
 
 static void leave(struct engine *engine, struct engine_cursor *cursor) {
     struct channel *channel = cursor->channel;
-    if (engine->index == engine_channel_of(channel)->home) {
-        doorbell_set_engine_asleep(&channel->map, true);
+    struct engine_waits *waits = &engine->waits;
+    bool has_failed = group_has_failed(channel->group);
+    if (has_failed && cursor->is_watched) {
+        if (!engine_waits_has_room(waits))
+            return;
+        engine_waits_cancel(waits, cursor);
+    } else if (!has_failed && engine->index == engine_channel_of(channel)->home) {
+        bool watches = cursor->is_watched || engine_waits_has_room(waits);
+        doorbell_set_engine_asleep(&channel->map, watches ? ENGINE_ON_FUTEX : ENGINE_ON_DOORBELL);
         if (step(engine, cursor) >= STEP_MOVED) {
-            doorbell_set_engine_asleep(&channel->map, false);
+            doorbell_set_engine_asleep(&channel->map, ENGINE_AWAKE);
             return;
         }
+        if (watches && !cursor->is_watched)
+            engine_waits_watch(waits, cursor);
     }
     cursor->idle_since_ns = 0;
     pthread_mutex_lock(&engine->lock);
-    bool stays = cursor->was_called;
-    cursor->was_called = false;
-    cursor->is_assigned = stays;
-    if (!stays)
+    if (!cursor->was_called)
         list_remove(&cursor->link);
+    cursor->is_parked = !cursor->was_called && cursor->is_watched;
+    bool is_kept = cursor->is_assigned = cursor->was_called || cursor->is_watched;
+    cursor->was_called = false;
     pthread_mutex_unlock(&engine->lock);
-    if (!stays)
+    if (!is_kept)
         group_unref(channel->group);
 }
 
@@ -202,7 +235,7 @@ static int wake(struct engine *engine) {
     pthread_mutex_lock(&engine->lock);
     int status = engine->is_ending ? 0 : start(engine);
     pthread_mutex_unlock(&engine->lock);
-    pthread_cond_signal(&engine->called);
+    engine_waits_wake(&engine->waits);
     return status;
 }
 
@@ -317,6 +350,7 @@ static void give_way(struct engine *engine) {
 
 static void *run(void *argument) {
     struct engine *engine = argument;
+    engine_waits_init(&engine->waits, engine->engines->use_io_uring);
     while (collect(engine)) {
         bool has_moved = run_engine_work(engine);
         has_moved |= make_pass(engine);
@@ -325,6 +359,7 @@ static void *run(void *argument) {
         else if (!list_is_empty(&engine->round))
             sched_yield();
     }
+    engine_waits_deinit(&engine->waits);
     return NULL;
 }
 
@@ -357,11 +392,11 @@ static int call_engine(struct engines *engines, struct channel *channel, uint32_
     int status = 0;
     pthread_mutex_lock(&engine->lock);
     if (cursor->is_assigned)
-        cursor->was_called = true;
+        note_call(engine, cursor);
     else if (!engine->is_ending)
         status = assign(engine, cursor);
     pthread_mutex_unlock(&engine->lock);
-    pthread_cond_signal(&engine->called);
+    engine_waits_wake(&engine->waits);
     return status;
 }
 
@@ -376,10 +411,26 @@ static void on_doorbell(struct loop_watch *watch) {
         group_fail(group, status, error_text(), NULL);
 }
 
+/* A parked cursor holds a reference to the group, which its engine must now give up. */
+static void on_group_failed(struct group_subscription *subscription,
+                            UNUSED const struct failure *failure) {
+    struct engine_channel *own = CONTAINER_OF(subscription, struct engine_channel, subscription);
+    struct engine *engine = &own->engines->engines[own->home];
+    pthread_mutex_lock(&engine->lock);
+    bool is_assigned = own->cursors[own->home].is_assigned;
+    if (is_assigned)
+        note_call(engine, &own->cursors[own->home]);
+    pthread_mutex_unlock(&engine->lock);
+    if (is_assigned)
+        engine_waits_wake(&engine->waits);
+}
+
 int engines_add_channel(struct engines *engines, struct channel *channel) {
     struct engine_channel *own = engine_channel_new(channel, engines->count);
     if (!own)
         return ERROR_NO_MEMORY();
+    static const struct group_events events = {.failed = on_group_failed};
+    group_subscribe(channel->group, &own->subscription, &events);
     own->engines = engines;
     own->home = engines->next_home++ % engines->count;
     own->doorbell =
@@ -400,6 +451,6 @@ int engines_send(struct engines *engines, struct engine_work *engine_work) {
         pthread_mutex_unlock(&engines->work_lock);
     }
     pthread_mutex_unlock(&first->lock);
-    pthread_cond_signal(&first->called);
+    engine_waits_wake(&first->waits);
     return status;
 }

@@ -3,7 +3,8 @@
  *
  * An engine goes round the channels that it has been called to, a short turn at a time. It lingers
  * on an idle channel for a moment, so that back-to-back operations need no doorbell, and sleeps
- * when it has none left. Threads start on first need.
+ * when it has none left. With io_uring it goes on watching an idle channel until its group fails.
+ * Threads start on first need.
  */
 #pragma once
 
@@ -26,7 +27,7 @@ struct engine_work {
     _Atomic uint64_t finished;
 };
 
-int engines_new(uint32_t count, struct engines **engines);
+int engines_new(uint32_t count, bool use_io_uring, struct engines **engines);
 /* Every group must have failed. */
 void engines_free(struct engines *engines);
 /* Whether there is more than one job. */

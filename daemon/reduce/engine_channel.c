@@ -17,6 +17,7 @@ static void free_runner(struct channel_runner *runner) {
     for (uint32_t engine = 0; engine < own->cursor_count; engine++)
         operation_deinit(&own->cursors[engine].operation);
     loop_unwatch(own->channel->group->job->core->loop, &own->doorbell);
+    list_remove(&own->subscription.link);
     free(own);
 }
 

@@ -9,9 +9,12 @@ struct engine_cursor {
     struct operation operation;
     bool is_bound;
 
-    struct list link; /* in the engine's inbox or its round */
-    bool is_assigned; /* it is in one of those; under the engine's lock, like the next */
+    struct list link; /* in the engine's inbox or its round, unless it is parked */
+    /* These three are under the engine's lock. */
+    bool is_assigned; /* the engine has it, and a reference to its group */
     bool was_called;
+    bool is_parked;  /* it is left until it is called, or its watch ends */
+    bool is_watched; /* see engine_waits.h */
     uint64_t idle_since_ns;
 };
 
@@ -20,6 +23,7 @@ struct engine_channel {
     struct channel *channel;
     struct engines *engines;
     struct loop_watch doorbell;
+    struct group_subscription subscription;
 
     atomic_flag is_corrupt;
     struct loop_call corruption;

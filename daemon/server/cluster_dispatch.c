@@ -9,8 +9,10 @@
 #include "daemon/bootstrap/shrink.h"
 #include "daemon/bootstrap/split.h"
 #include "daemon/core/wait_reports.h"
+#include "daemon/internode/remote_whereabouts.h"
 #include "daemon/internode/stall_query.h"
 #include "daemon/monitor/stall_report.h"
+#include "daemon/monitor/straggler.h"
 
 enum { MOST_EARLY_MESSAGES = 16384 };
 
@@ -81,6 +83,10 @@ static void to_group(struct internode *internode, uint64_t from, struct message 
     } else if (message->type == MESSAGE_WAIT_REPORT &&
                bytes == sizeof(struct wait_report_message)) {
         wait_reports_take(group, &((struct wait_report_message *)message)->wait_report, false);
+    } else if (message->type == MESSAGE_WAITS_REQUEST || message->type == MESSAGE_WAITS) {
+        straggler_take_message(internode, node, message, bytes);
+    } else if (message->type == MESSAGE_WHEREABOUTS) {
+        remote_whereabouts_take_message(peer, message, bytes);
     } else if (message->type == MESSAGE_STALL_REQUEST || message->type == MESSAGE_STALL_REPORT) {
         stall_reports_take_message(internode, node, message, bytes);
     } else if ((message->type == MESSAGE_STALL_QUERY || message->type == MESSAGE_STALL_ANSWER) &&
@@ -176,6 +182,16 @@ static void on_death_checked(struct cluster_events *events) {
         shrink_review(internode->group);
 }
 
+static void on_stopped_coordinating(struct cluster_events *events) {
+    struct server *server = owner_of(events);
+    join_registry_clear(&server->join_registry);
+    registry_forget_rounds(&server->registry);
+}
+
+static void on_attendance_changed(struct cluster_events *events) {
+    registry_advance_rounds(&owner_of(events)->registry);
+}
+
 const struct cluster_events cluster_dispatch_events = {
     .admitted = on_admitted,
     .cut_off = on_cut_off,
@@ -184,4 +200,6 @@ const struct cluster_events cluster_dispatch_events = {
     .node_left = on_node_left,
     .from_peer = from_peer,
     .death_checked = on_death_checked,
+    .stopped_coordinating = on_stopped_coordinating,
+    .attendance_changed = on_attendance_changed,
 };

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/version.h"
+#include "daemon/core/death.h"
 #include "daemon/monitor/monitor_connection.h"
 #include "daemon/server/requests.h"
 
@@ -18,8 +19,6 @@
 /* A dead client's last messages fit in its socket's buffer, and so in one long turn. */
 enum { MESSAGES_PER_TURN = 16, LAST_MESSAGES = 4096 };
 enum { MOST_OVER_QUOTA = 16 };
-
-static const char died[] = "died, or exited without leaving the group";
 
 /* An abstract socket has no mode that the kernel could enforce. */
 static int check_user(const struct server *server, uid_t uid) {
@@ -52,6 +51,7 @@ static int enter_job(struct client *client, const struct wire_hello *hello, size
     if (status == 0)
         status = charge_add(&client->charge, &client->payer, RESOURCE_CONNECTIONS, 1);
     process_look(&client->process);
+    death_prepare(client);
     return status < 0 ? status : job_enter(client->core, client->uid, hello->job, &client->job);
 }
 
@@ -86,7 +86,7 @@ static bool receive(struct client *client, int most) {
         if (bytes == -EAGAIN)
             break;
         if (bytes <= 0) {
-            client_drop(client, died);
+            client_drop(client, death_describe(client).chars);
             return false;
         }
         int status = client->job ? requests_handle(client, &message.request, (size_t)bytes)
@@ -111,7 +111,7 @@ static void on_message(struct loop_watch *watch) {
 static void on_exit_of_process(struct loop_watch *watch) {
     struct client *client = CONTAINER_OF(watch, struct client, death);
     if (receive(client, LAST_MESSAGES))
-        client_drop(client, died);
+        client_drop(client, death_describe(client).chars);
 }
 
 static void on_silence(struct loop_timer *timer) {

@@ -6,6 +6,7 @@
 #include "daemon/bootstrap/successor.h"
 #include "daemon/core/buffer.h"
 #include "daemon/core/channel.h"
+#include "daemon/core/inquiry.h"
 #include "daemon/core/pairs.h"
 #include "daemon/core/wait_reports.h"
 #include "daemon/elastic/member_requests.h"
@@ -33,6 +34,13 @@ static int share_arena(struct client *client, uint32_t index) {
     reply.bytes = heap->arenas[index].segment.bytes;
     return client_reply(client, &reply,
                         &(struct wire_fds){.fds = {heap->arenas[index].segment.fd}, .count = 1});
+}
+
+static int share_gpu_block(struct client *client, uint32_t number) {
+    struct wire_reply reply = {0};
+    struct wire_fds fds = {0};
+    reply.status = pool_share_block(client->job, number, &reply.gpu_buffer.share, &fds);
+    return client_reply(client, &reply, &fds);
 }
 
 static int attach_channel(struct member *member, uint32_t index) {
@@ -112,6 +120,8 @@ static int handle_for_member(struct client *client, struct wire_request *request
         if (member->group->placement)
             stall_query_begin(internode_of(member->group), &request->overdue);
         return 0;
+    case WIRE_LOCATE:
+        return inquiry_locate(member, &request->locate);
     case WIRE_WAIT_REPORT:
         request->wait_report.rank = member->rank;
         wait_reports_take(member->group, &request->wait_report, true);
@@ -136,6 +146,10 @@ int requests_handle(struct client *client, struct wire_request *request, size_t 
         return 0;
     case WIRE_ARENA:
         return share_arena(client, request->arena);
+    case WIRE_GPU_BLOCK:
+        return share_gpu_block(client, request->arena);
+    case WIRE_RESPOND:
+        return stack_query_open(client);
     case WIRE_ENROL:
         return member_requests_enrol(&server_of(client->core)->registry, client,
                                      &request->enrolment);
@@ -148,7 +162,7 @@ int requests_handle(struct client *client, struct wire_request *request, size_t 
         withdraw(client, request);
         return 0;
     default:
-        if (request->type < WIRE_ALLOC || request->type > WIRE_WITHDRAW)
+        if (request->type < WIRE_ALLOC || request->type >= WIRE_TYPE_END)
             return ERROR(GRADBUS_EPROTOCOL, "it sent a message of type %u", request->type);
         return handle_for_member(client, request);
     }

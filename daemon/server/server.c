@@ -1,5 +1,6 @@
 #include "daemon/server/server.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
@@ -15,6 +16,7 @@
 #include "daemon/core/group.h"
 #include "daemon/gpu/job_gpu.h"
 #include "daemon/gpu/worker_supervisor.h"
+#include "daemon/monitor/archive.h"
 #include "daemon/monitor/job_history.h"
 #include "daemon/monitor/monitor_connection.h"
 #include "daemon/server/cluster_dispatch.h"
@@ -22,6 +24,7 @@
 #include "daemon/server/reload.h"
 #include "kernels/cpu/cpu.h"
 #include "proto/launch.h"
+#include "shm/wait_ring.h"
 
 enum { ACCEPT_BATCH = 32 };
 
@@ -144,7 +147,8 @@ static int start(struct server *server) {
     const struct options *options = server->options;
     int status = watch_signals(server);
     if (status == 0)
-        status = engines_new(options->engines, &server->engines);
+        status =
+            engines_new(options->engines, core_waits_in_io_uring(&server->core), &server->engines);
     server->registry.engines = server->engines;
     if (status == 0)
         status = join_cluster(server);
@@ -156,6 +160,8 @@ static int start(struct server *server) {
     server->connections.fd = fd;
     if (options->launcher == LAUNCHER_RUN)
         follow_launcher(server);
+    if (!options->launcher)
+        server->monitor.archive = archive_open(&server->monitor, server->listener.address);
     status = loop_watch(server->core.loop, &server->connections);
     if (status < 0)
         return status;
@@ -201,6 +207,7 @@ static void stop(struct server *server) {
     pager_finish(&server->core.urgent_pager);
     pager_finish(&server->reader);
     loop_run_posted(server->core.loop);
+    archive_close(server->monitor.archive);
     cluster_free(server->core.cluster);
     cluster_dispatch_clear(server);
     job_histories_expire(&server->monitor, NEVER_NS);
@@ -249,6 +256,10 @@ int server_run(struct options *options, const struct command_line *command_line)
         return status;
     server.spare_fd = eventfd(0, EFD_CLOEXEC);
     core_init(&server.core, &hooks, options, loop);
+    /* The pipe is never closed, since ranks take its end to mean that no engine runs. */
+    if (options->loop != LOOP_EPOLL && wait_ring_probe() == 0 &&
+        pipe2(server.core.exit_pipe, O_CLOEXEC) < 0)
+        log_line(LOG_NOTICE, "ranks will not wait through io_uring: %s", strerror(errno));
     list_init(&server.supervisors);
     list_init(&server.internodes.all);
     list_init(&server.early_messages);

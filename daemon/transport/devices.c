@@ -7,6 +7,8 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "base/environment.h"
+#include "base/parse.h"
 
 enum { IPV4_OFFSET = 12, IPV4_BYTES = 4 };
 
@@ -49,25 +51,116 @@ static bool is_active(const char *state_path) {
     return file && fgets(state, sizeof state, file) && strstr(state, ": ACTIVE");
 }
 
+/* `names` has commas between them. */
+static bool is_named(const char *names, const char *name) {
+    size_t length = strlen(name);
+    for (const char *at = names; (at = strstr(at, name)); at++)
+        if ((at == names || at[-1] == ',') && (!at[length] || at[length] == ','))
+            return true;
+    return false;
+}
+
+/* NULL if the user leaves the choice open. */
+static const char *named_devices(void) {
+    const char *names = environment_text("UCX_NET_DEVICES");
+    return names && strcmp(names, "all") != 0 && *names != '^' ? names : NULL;
+}
+
+static bool is_allowed(const char *name) {
+    const char *names = environment_text("UCX_NET_DEVICES");
+    if (names && *names == '^')
+        return !is_named(names + 1, name);
+    return !named_devices() || is_named(names, name);
+}
+
 static void add_rdma_ports(struct devices *devices) {
     glob_t found;
     if (glob("/sys/class/infiniband/*/ports/*/state", 0, NULL, &found) != 0)
         return;
     for (size_t i = 0; i < found.gl_pathc; i++) {
-        char device[64], port[8];
-        if (sscanf(found.gl_pathv[i], "/sys/class/infiniband/%63[^/]/ports/%7[^/]", device, port) ==
-                2 &&
-            is_active(found.gl_pathv[i])) {
-            text_append(&devices->names, ",%s:%s", device, port);
+        char device[64], port[8], name[80];
+        if (sscanf(found.gl_pathv[i], "/sys/class/infiniband/%63[^/]/ports/%7[^/]", device, port) !=
+            2)
+            continue;
+        snprintf(name, sizeof name, "%s:%s", device, port);
+        if (is_active(found.gl_pathv[i]) && is_allowed(name)) {
+            text_append(&devices->names, "%s%s", devices->names.length ? "," : "", name);
             devices->has_rdma = true;
         }
     }
     globfree(&found);
 }
 
+bool devices_allow_rdma(const struct devices *devices) {
+    const char *transports = getenv("UCX_TLS");
+    return devices->has_rdma && (!transports || strcmp(transports, "tcp") != 0);
+}
+
+enum wish { WISH_AUTO, WISH_TCP, WISH_UCX };
+
+static int read_wish(void) {
+    static const char *const names[] = {"auto", "tcp", "ucx"};
+    const char *wish = environment_text("GRADBUS_TRANSPORT");
+    return wish ? parse_choice("GRADBUS_TRANSPORT", wish, names, ARRAY_LENGTH(names)) : WISH_AUTO;
+}
+
+int devices_choose_ucx(bool is_trusted, enum ucx_use *use) {
+    int wish = read_wish();
+    if (wish < 0)
+        return wish;
+    if (wish == WISH_UCX && !is_trusted)
+        return ERROR(GRADBUS_EINVAL, "GRADBUS_TRANSPORT=ucx needs --trusted-network, since UCX's "
+                                     "data is not sealed");
+    struct devices devices = {0};
+    if (wish == WISH_AUTO && is_trusted)
+        add_rdma_ports(&devices);
+    *use = wish == WISH_UCX               ? UCX_ASKED_FOR
+           : devices_allow_rdma(&devices) ? UCX_FOR_RDMA
+                                          : UCX_UNUSED;
+    return 0;
+}
+
+/* False if it has none of the family of `place`, or only one that needs a scope. */
+static bool take_address(const struct ifaddrs *interface, struct net_address *place) {
+    const struct sockaddr *address = interface->ifa_addr;
+    if (!address || address->sa_family != (address_is_ipv4(place) ? AF_INET : AF_INET6))
+        return false;
+    const struct in6_addr *ipv6 = &((const struct sockaddr_in6 *)address)->sin6_addr;
+    if (address->sa_family == AF_INET)
+        memcpy(place->ip + IPV4_OFFSET, &((const struct sockaddr_in *)address)->sin_addr,
+               IPV4_BYTES);
+    else if (IN6_IS_ADDR_LINKLOCAL(ipv6))
+        return false;
+    else
+        memcpy(place->ip, ipv6, sizeof place->ip);
+    return true;
+}
+
+int devices_choose_address(const struct net_address *own, struct net_address *place) {
+    const char *names = named_devices();
+    *place = *own;
+    if (!names)
+        return 0;
+    struct ifaddrs *interfaces;
+    if (getifaddrs(&interfaces) < 0)
+        return ERROR_SYSTEM(errno, "cannot list the network interfaces");
+    bool is_found = false;
+    for (const struct ifaddrs *each = interfaces; each; each = each->ifa_next)
+        is_found |= is_named(names, each->ifa_name) && has_address(each, own);
+    for (const struct ifaddrs *each = interfaces; each && !is_found; each = each->ifa_next)
+        is_found = is_named(names, each->ifa_name) && take_address(each, place);
+    freeifaddrs(interfaces);
+    /* An RDMA port's name has a colon. */
+    if (is_found || strchr(names, ':'))
+        return 0;
+    return ERROR(GRADBUS_EINVAL, "UCX_NET_DEVICES=%s names no interface with an IPv%d address",
+                 names, address_is_ipv4(own) ? 4 : 6);
+}
+
 int devices_find(const struct net_address *own, struct devices *devices) {
-    *devices = (struct devices){.is_ipv6 = !address_is_ipv4(own)};
-    int status = add_interface(devices, own);
+    *devices =
+        (struct devices){.is_ipv6 = !address_is_ipv4(own), .is_only_rdma = read_wish() != WISH_UCX};
+    int status = devices->is_only_rdma ? 0 : add_interface(devices, own);
     if (status == 0)
         add_rdma_ports(devices);
     return status;

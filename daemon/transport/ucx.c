@@ -109,12 +109,6 @@ static int load(void) {
     return 0;
 }
 
-static bool uses_rdma(const struct devices *devices) {
-    const char *names = getenv("UCX_NET_DEVICES"), *transports = getenv("UCX_TLS");
-    return devices->has_rdma && (!names || strchr(names, ':') || strcmp(names, "all") == 0) &&
-           (!transports || strcmp(transports, "tcp") != 0);
-}
-
 static ucs_status_t suggest(ucp_config_t *config, const char *variable, const char *value) {
     return getenv(variable) ? UCS_OK
                             : ucx.ucp_config_modify(config, variable + strlen("UCX_"), value);
@@ -122,12 +116,15 @@ static ucs_status_t suggest(ucp_config_t *config, const char *variable, const ch
 
 static ucs_status_t configure(ucp_config_t *config, const struct devices *devices) {
     ucs_status_t result = suggest(config, "UCX_NET_DEVICES", devices->names.chars);
+    /* Its TCP port would take strangers' calls, whatever the user's variables name. */
+    if (result == UCS_OK && devices->is_only_rdma)
+        result = ucx.ucp_config_modify(config, "NET_DEVICES", devices->names.chars);
     /* Over TCP a rendezvous is no faster, costs a round trip, and needs the wire-up exchange. */
-    if (result == UCS_OK && !uses_rdma(devices))
+    if (result == UCS_OK && !devices_allow_rdma(devices))
         result = suggest(config, "UCX_RNDV_THRESH", "inf");
     /* If the peer dies while a zero-copy segment is half sent, UCX completes it twice and aborts.
      */
-    if (result == UCS_OK && !uses_rdma(devices))
+    if (result == UCS_OK && !devices_allow_rdma(devices))
         result = suggest(config, "UCX_ZCOPY_THRESH", "inf");
     /* From 1.17 on, a transport's settings go by their prefix here too. */
     if (result == UCS_OK && devices->is_ipv6 && !getenv("UCX_TCP_AF_PRIO"))
@@ -162,6 +159,8 @@ static int add_context(const struct devices *devices, const struct ucx_context *
     }
     context->next = contexts;
     context->devices = *devices;
+    context->registers =
+        devices_allow_rdma(devices) || getenv("UCX_RNDV_THRESH") || getenv("UCX_ZCOPY_THRESH");
     context->warning = complaint;
     *added = contexts = context;
     return 0;

@@ -16,6 +16,8 @@
     X(ucp_ep_create)              \
     X(ucp_get_version)            \
     X(ucp_init_version)           \
+    X(ucp_mem_map)                \
+    X(ucp_mem_unmap)              \
     X(ucp_request_cancel)         \
     X(ucp_request_free)           \
     X(ucp_tag_recv_nbx)           \
@@ -43,6 +45,7 @@ struct ucx_context {
     struct ucx_context *next;
     struct devices devices;
     ucp_context_h handle;
+    bool registers;      /* UCX may register the memory of a message, instead of copying it */
     struct text warning; /* what UCX said as it started, which may explain a later failure */
 };
 

@@ -68,11 +68,11 @@ const struct cpu_kernel *cpu_selected(void) {
     return atomic_load_explicit(&selected, memory_order_relaxed);
 }
 
-/* On AMD's CPUs, storing a sum in place to all ranks from registers is a tenth faster than
+/* On these CPUs, storing a sum in place to all ranks from registers is up to a tenth faster than
  * copying each block from the first destination. */
 bool cpu_favours_stores(void) {
 #if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
+    return __builtin_cpu_is("amd") || __builtin_cpu_is("icelake-server");
 #else
     return false;
 #endif

@@ -17,6 +17,7 @@ endforeach()
 if(NOT codes)
   message(FATAL_ERROR "GRADBUS_CUDA_ARCHITECTURES names no architecture from ${oldest} on")
 endif()
+list(REMOVE_DUPLICATES codes)
 list(JOIN codes "," codes)
 
 # The kernels need nothing newer than the oldest architecture, so one PTX serves them all.
@@ -24,28 +25,38 @@ set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -arch=compute_${oldest} -fmad=false)
 if(GRADBUS_WERROR)
   list(APPEND nvcc -Werror=all-warnings)
 endif()
-add_custom_command(
-  OUTPUT reduce.ptx
-  COMMAND ${nvcc} -std=c++17 -ftz=false -prec-div=true -I${PROJECT_SOURCE_DIR} -ptx
-          ${CMAKE_CURRENT_SOURCE_DIR}/reduce.cu -o reduce.ptx
-  DEPENDS reduce.cu arithmetic.cuh weighted_sum.cuh device.cuh launch.h mean.cuh parameters.h
-  VERBATIM)
-# The log has each kernel's use of registers and local memory, which a test reads.
-add_custom_command(
-  OUTPUT reduce.fatbin reduce.log
-  COMMAND sh -c "\"$@\" 2>reduce.log || { cat reduce.log >&2; exit 1; }" sh
-          ${nvcc} -code=${codes},compute_${oldest} -Xptxas=-v -Xfatbin=-compress-all
-          -fatbin reduce.ptx -o reduce.fatbin
-  DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/reduce.ptx
-  COMMENT "Compiling the GPU kernels for ${codes}"
-  VERBATIM)
+set(shared_headers arithmetic.cuh device.cuh launch.h parameters.h reduce.cuh)
 
-# This stays out of link-time optimisation, which does not see symbols that assembly defines.
-add_library(cuda_fatbin STATIC fatbin.c reduce.fatbin)
-target_compile_options(cuda_fatbin PRIVATE -Wa,-I${CMAKE_CURRENT_BINARY_DIR})
-set_source_files_properties(fatbin.c PROPERTIES OBJECT_DEPENDS
-                            ${CMAKE_CURRENT_BINARY_DIR}/reduce.fatbin)
-set_target_properties(cuda_fatbin PROPERTIES ARCHITECTURES ${codes})
+# Makes the library NAME_fatbin, which has the kernels of NAME.cu as the symbol of the same name.
+# The other arguments are its own headers.
+function(gradbus_fatbin name)
+  add_custom_command(
+    OUTPUT ${name}.ptx
+    COMMAND ${nvcc} -std=c++17 -ftz=false -prec-div=true -I${PROJECT_SOURCE_DIR} -ptx
+            ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu -o ${name}.ptx
+    DEPENDS ${name}.cu ${shared_headers} ${ARGN}
+    VERBATIM)
+  # The log has each kernel's use of registers and local memory, which a test reads.
+  add_custom_command(
+    OUTPUT ${name}.fatbin ${name}.log
+    COMMAND sh -c "\"$@\" 2>${name}.log || { cat ${name}.log >&2; exit 1; }" sh
+            ${nvcc} -code=${codes},compute_${oldest} -Xptxas=-v -Xfatbin=-compress-all
+            -fatbin ${name}.ptx -o ${name}.fatbin
+    DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/${name}.ptx
+    COMMENT "Compiling the GPU kernels of ${name}.cu for ${codes}"
+    VERBATIM)
+  # This stays out of link-time optimisation, which does not see symbols that assembly defines.
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${name}_fatbin.c)
+  configure_file(fatbin.c.in ${source} @ONLY)
+  add_library(${name}_fatbin STATIC ${source} ${name}.fatbin)
+  set_source_files_properties(${source} PROPERTIES OBJECT_DEPENDS
+                              ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+  target_compile_options(${name}_fatbin PRIVATE -Wa,-I${CMAKE_CURRENT_BINARY_DIR})
+  set_target_properties(${name}_fatbin PROPERTIES ARCHITECTURES ${codes})
+endfunction()
+
+gradbus_fatbin(reduce grid.cuh mean.cuh weighted_sum.cuh)
+gradbus_fatbin(gate block.cuh gate.cuh gate_parameters.h nccl_gate.cuh ranks_engine.cuh)
 
 gradbus_part(cuda_kernels kernels.c)
-target_link_libraries(cuda_kernels PUBLIC base kernels PRIVATE cuda_fatbin)
+target_link_libraries(cuda_kernels PUBLIC base kernels PRIVATE reduce_fatbin)

@@ -1,27 +1,13 @@
 /* All that only a GPU can run. tests/cudasim/kernels.cc defines the same names for the host. */
 #pragma once
 
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/parameters.h"
+#include <stdint.h>
 
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
-/* Four blocks to a multiprocessor leave each thread 64 registers. */
-#define KERNEL(name)                                                    \
-    extern "C" __global__ void __launch_bounds__(CUDA_BLOCK_THREADS, 4) \
-        name(const __grid_constant__ cuda_parameters task)
-
 using vector = uint4;
-
-DEVICE size_t thread_index() {
-    return size_t{blockIdx.x} * blockDim.x + threadIdx.x;
-}
-
-DEVICE size_t thread_count() {
-    return size_t{gridDim.x} * blockDim.x;
-}
 
 /* Each line is touched once, so loads and stores mark it as the first to leave the cache. */
 template <typename Unit> DEVICE Unit global_load(const char *from) {

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/launch.h"
 
-extern const unsigned char cuda_fatbin[];
+extern const unsigned char reduce_fatbin[];
 
 /* A conversion has no kernels for f32 and f64, and one for each integer. */
 static int find_reductions(CUfunction by_op[static TASK_REDUCTIONS], CUmodule module,
@@ -32,7 +32,7 @@ static int find_reductions(CUfunction by_op[static TASK_REDUCTIONS], CUmodule mo
 
 int cuda_kernels_load(struct cuda_kernels *kernels) {
     CUmodule module;
-    int status = DRIVER(cuModuleLoadData, &module, cuda_fatbin);
+    int status = DRIVER(cuModuleLoadData, &module, reduce_fatbin);
     for (uint32_t conversion = 0; conversion < TASK_CONVERSION_COUNT; conversion++)
         for (uint32_t dtype = 0; dtype < DTYPE_COUNT && status == 0; dtype++)
             status = find_reductions(kernels->reduce[conversion][dtype], module, conversion, dtype);

@@ -11,18 +11,7 @@ enum {
 /* Calls X(type, operator) for each kernel, whose name is reduce_TYPE_OPERATOR. A conversion counts
  * as a type. */
 #define CUDA_REDUCTIONS(X)             \
-    CUDA_OPERATORS(X, f16)             \
-    CUDA_OPERATORS(X, bf16)            \
-    CUDA_OPERATORS(X, f32)             \
-    CUDA_OPERATORS(X, f64)             \
-    CUDA_OPERATORS(X, i8)              \
-    CUDA_OPERATORS(X, u8)              \
-    CUDA_OPERATORS(X, i32)             \
-    CUDA_OPERATORS(X, u32)             \
-    CUDA_OPERATORS(X, i64)             \
-    CUDA_OPERATORS(X, u64)             \
-    CUDA_OPERATORS(X, f8e4m3)          \
-    CUDA_OPERATORS(X, f8e5m2)          \
+    CUDA_SAME_TYPE_REDUCTIONS(X)       \
     CUDA_OPERATORS(X, f8e4m3_to_f32)   \
     CUDA_OPERATORS(X, f8e5m2_to_f32)   \
     CUDA_OPERATORS(X, f8e4m3_from_f32) \
@@ -31,6 +20,20 @@ enum {
     CUDA_OPERATORS(X, bf16_to_f32)     \
     CUDA_OPERATORS(X, f16_from_f32)    \
     CUDA_OPERATORS(X, bf16_from_f32)
+/* In the order of gradbus_dtype, and then of the operators of a task. */
+#define CUDA_SAME_TYPE_REDUCTIONS(X) \
+    CUDA_OPERATORS(X, f16)           \
+    CUDA_OPERATORS(X, bf16)          \
+    CUDA_OPERATORS(X, f32)           \
+    CUDA_OPERATORS(X, f64)           \
+    CUDA_OPERATORS(X, i8)            \
+    CUDA_OPERATORS(X, u8)            \
+    CUDA_OPERATORS(X, i32)           \
+    CUDA_OPERATORS(X, u32)           \
+    CUDA_OPERATORS(X, i64)           \
+    CUDA_OPERATORS(X, u64)           \
+    CUDA_OPERATORS(X, f8e4m3)        \
+    CUDA_OPERATORS(X, f8e5m2)
 #define CUDA_OPERATORS(X, type) \
     X(type, sum) X(type, prod) X(type, min) X(type, max) X(type, avg) X(type, weighted)
 

@@ -295,6 +295,7 @@ static bool is_covered(const struct entry *entry, const struct entry *end) {
 }
 
 int gradbus_batch_run(gradbus_batch *batch) {
+    SITE_SCOPE();
     if (!batch)
         return ERROR(GRADBUS_EINVAL, "the batch is null");
     if (!batch->count)

@@ -4,6 +4,7 @@
 #include "base/environment.h"
 #include "base/parse.h"
 #include "kernels/cpu/cpu.h"
+#include "libclient/api/group.h"
 #include "libclient/api/options.h"
 #include "libclient/core/group.h"
 #include "libclient/gpu/gpu.h"
@@ -12,6 +13,19 @@
 
 /* Less than `gradbus run` gives the survivors of a failure, so that the reason gets printed. */
 #define DEFAULT_FAILURE_GRACE_NS (3 * NS_PER_S)
+
+/* The default becomes GPU_ENGINE_ANY once the other engines have passed the bundle on hardware.
+ * Under MPS that includes its failures: killing a client whose kernel waits may harm the others. */
+static int read_gpu_engine(struct client_settings *settings) {
+    const char *text = environment_text("GRADBUS_GPU_ENGINE");
+    int engine = text ? parse_choice("GRADBUS_GPU_ENGINE", text, gpu_engine_names, GPU_ENGINE_COUNT)
+                      : GPU_ENGINE_WORKER;
+    if (engine < 0)
+        return engine;
+    settings->gpu_engine = (enum gpu_engine)engine;
+    settings->has_gpu_engine = text != NULL;
+    return 0;
+}
 
 int client_read_settings(const gradbus_connect_options *given, struct client_settings *settings) {
     gradbus_connect_options options;
@@ -48,6 +62,8 @@ int client_read_settings(const gradbus_connect_options *given, struct client_set
         status = environment_switch("GRADBUS_ASSIST", &settings->assists);
     if (status == 0 && !discovery->is_embedded)
         status = environment_switch("GRADBUS_EMBEDDED", &discovery->is_embedded);
+    if (status == 0)
+        status = read_gpu_engine(settings);
     return status;
 }
 
@@ -71,6 +87,8 @@ static void leave_all(gradbus_client *client) {
     pthread_mutex_lock(&client->groups_lock);
     list_move_all(&groups, &client->groups);
     pthread_mutex_unlock(&client->groups_lock);
+    LIST_FOR_EACH (link, &groups)
+        group_finish_replays(CONTAINER_OF(link, gradbus_group, link));
     /* Leaving waits for the GPUs, where no group may still be holding a stream up. */
     LIST_FOR_EACH (link, &groups)
         group_withdraw(CONTAINER_OF(link, gradbus_group, link));

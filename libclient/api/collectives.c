@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "collective/eager.h"
+#include "libclient/api/gpu_engine.h"
 #include "libclient/api/options.h"
 #include "libclient/core/hazards.h"
 #include "libclient/core/progress.h"
@@ -109,7 +110,7 @@ static struct descriptor descriptor_of(const struct arguments *arguments) {
     return (struct descriptor){
         .count = arguments->count,
         .tag = arguments->tag,
-        .root = arguments->root,
+        .root = (uint16_t)MIN((unsigned)arguments->root, (unsigned)MAX_RANKS),
         .kind = (uint8_t)arguments->kind,
         .dtype = (uint8_t)MIN((unsigned)arguments->dtype, (unsigned)UINT8_MAX),
         .op = (uint8_t)MIN((unsigned)arguments->op, (unsigned)OP_COUNT),
@@ -177,6 +178,7 @@ COLD static int refuse(struct collective *collective, enum kind kind, enum refus
         .mode = COLLECTIVE_DETACHED,
         .descriptor = {.count = refusal, .kind = (uint8_t)kind, .flags = DESCRIPTOR_REFUSED},
         .timeout_ns = group->timeout_ns,
+        .site = collective->site,
     };
     progress_submit(channel, placeholder);
     return status;
@@ -204,10 +206,18 @@ static int advance(gradbus_request *request, bool waits, bool *done) {
     *done = collective_is_done(collective);
     if (!*done)
         return 0;
+    if (collective->is_watched)
+        completions_take(&request->client->completions);
     int status = outcome(collective);
     group_unref(collective->channel->group);
     free(collective);
     return status;
+}
+
+static int watch(gradbus_request *request) {
+    struct collective *collective = CONTAINER_OF(request, struct collective, request);
+    progress_watch(collective->channel, collective);
+    return 0;
 }
 
 static struct collective *move_to_heap(const struct collective *described, bool is_request) {
@@ -217,7 +227,7 @@ static struct collective *move_to_heap(const struct collective *described, bool 
         return NULL;
     memcpy(collective, described, offsetof(struct collective, status));
     if (is_request) {
-        collective->request = (gradbus_request){group->client, advance};
+        collective->request = (gradbus_request){group->client, advance, watch};
         group_ref(group);
     }
     return collective;
@@ -291,6 +301,16 @@ NOINLINE static int call_on_gpu(gradbus_group *group, const struct arguments *ar
         return refuse(collective, arguments->kind, refusal,
                       location.status < 0 ? location.status : status_of(refusal));
     collective->descriptor.tag |= collective->descriptor.count ? TAG_GPU : 0;
+    int status = gpu_find_stream(call, &location);
+    if (status == 0)
+        status = location.is_captured ? gpu_engine_capture(collective, call, &location)
+                                      : gpu_engine_assign(collective, &location);
+    if (status < 0 && location.refusal)
+        return refuse(collective, arguments->kind, location.refusal, status);
+    if (status < 0 || location.is_captured) {
+        collective_release(collective);
+        return status;
+    }
     return hazards_find_on_gpu(collective) < 0 ? fail_for_lack_of_memory(collective)
                                                : submit_on_gpu(collective, call, &location);
 }
@@ -303,10 +323,11 @@ static int find_channel(gradbus_group *group, const struct arguments *arguments,
     if ((atomic_load_explicit(&group->lent_channels, memory_order_relaxed) >> call->channel & 1) &&
         !arguments->is_from_set)
         return ERROR(GRADBUS_EINVAL,
-                     "channel %u has been lent to a gradient set; use a lower one, or use it "
-                     "before committing a set",
+                     "channel %u has been lent to a gradient set or to CUDA graphs; use a lower "
+                     "one, or use it before they take it",
                      call->channel);
     collective->timeout_ns = group_timeout_ns(group, call);
+    collective->site = arguments->site ? arguments->site : sites_find(NULL);
     if (!group_page_has_failed(&group->group_page))
         return group_channel(group, call->channel, collective->timeout_ns, &collective->channel);
     status = group_failure(group);
@@ -363,6 +384,7 @@ int gradbus_refuse(gradbus_group *group, gradbus_refusal reason, const gradbus_c
         [GRADBUS_REFUSE_OP] = REFUSAL_OP,          [GRADBUS_REFUSE_SPARSE] = REFUSAL_SPARSE,
         [GRADBUS_REFUSE_SHAPE] = REFUSAL_SHAPE,
     };
+    SITE_SCOPE();
     gradbus_call call;
     int status = options_read_call(given, &call);
     if (status == 0 && call.request)
@@ -373,8 +395,11 @@ int gradbus_refuse(gradbus_group *group, gradbus_refusal reason, const gradbus_c
     return status;
 }
 
-#define CALL(kind, count, op, root) \
-    collective_call(group, &(struct arguments){kind, send, recv, count, dtype, op, root}, call)
+#define CALL(kind, count, op, root)                                                              \
+    collective_call(                                                                             \
+        group,                                                                                   \
+        &(struct arguments){kind, send, recv, count, dtype, op, root, .site = SITE_OF_CALLER()}, \
+        call)
 
 int gradbus_allreduce(gradbus_group *group, const void *send, void *recv, size_t count,
                       gradbus_dtype dtype, gradbus_op op, const gradbus_call *call) {
@@ -417,5 +442,6 @@ int gradbus_scatter(gradbus_group *group, const void *send, void *recv, size_t r
 }
 
 int gradbus_barrier(gradbus_group *group, const gradbus_call *call) {
-    return collective_call(group, &(struct arguments){.kind = KIND_BARRIER}, call);
+    return collective_call(
+        group, &(struct arguments){.kind = KIND_BARRIER, .site = SITE_OF_CALLER()}, call);
 }

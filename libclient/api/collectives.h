@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/core/footprints.h"
+#include "libclient/core/sites.h"
 
 struct arguments {
     enum kind kind;
@@ -15,6 +16,7 @@ struct arguments {
     bool is_detached; /* it returns at once, and progress_sync gives its failure */
     uint64_t tag;     /* on which the ranks must agree; below TAG_GPU */
     double factor;    /* if not 0, it scales a sum, and there is no tag */
+    uint32_t site;    /* if 0, that of the thread's SITE_SCOPE */
 };
 
 int collective_call(gradbus_group *group, const struct arguments *arguments,

@@ -33,10 +33,28 @@ static void close_and_depart(gradbus_group *group) {
     group_depart(group);
 }
 
+void group_finish_replays(gradbus_group *group) {
+    const struct channel *channel;
+    const struct gpu *gpu = NULL;
+    uint32_t busy = atomic_load_explicit(&group->busy_channels, memory_order_relaxed);
+    FOR_EACH_CHANNEL (channel, group) {
+        if (!channel->replay_channel)
+            continue;
+        gpu = channel->engine_gpu;
+        busy &= ~(1U << channel->replay_channel->map.index);
+    }
+    /* A program that leaves calls unfinished is giving up, and must not wait for the others. */
+    if (!gpu || busy || group_page_has_failed(&group->group_page))
+        return;
+    group->is_failure_known = true;
+    gpu_await_work(gpu);
+}
+
 void gradbus_leave(gradbus_group *group) {
     if (!group || group->client->is_inherited)
         return;
     ERROR_KEEP();
+    group_finish_replays(group);
     group_withdraw(group);
     gradbus_group *pair;
     FOR_EACH_PAIR (pair, group) {

@@ -1,5 +1,7 @@
 /* Join, split and shrink. The daemon answers each at once with a socket, on which the group arrives
  * when all ranks have come. */
+#include <sys/timerfd.h>
+
 #include "base/cleanup.h"
 #include "base/clock.h"
 #include "base/resources.h"
@@ -17,6 +19,7 @@ enum { RANKS_PER_NAP = 64 };
 struct group_request {
     gradbus_request request;
     int reply_socket;
+    int timer; /* for the next look; -1 unless the request is watched */
     uint64_t due_ns, nap_ns, looked_ns;
     uint64_t group_timeout_ns;
     gradbus_group **group;
@@ -39,12 +42,41 @@ static bool withdraw(const struct group_request *group_request) {
 }
 
 /* A long gap between two looks may mean that the job was suspended, and the daemon's timer too. */
-static void allow_for_suspension(struct group_request *group_request, uint64_t usual_gap_ns) {
+static void allow_for_suspension(struct group_request *group_request, uint64_t usual_ns) {
     uint64_t now_ns = clock_now_ns();
     uint64_t gap_ns = now_ns - group_request->looked_ns;
-    if (gap_ns > usual_gap_ns + RUNNING_CLOCK_SLACK_NS)
-        group_request->due_ns += gap_ns - usual_gap_ns;
+    if (gap_ns > usual_ns + RUNNING_CLOCK_SLACK_NS)
+        group_request->due_ns += gap_ns - usual_ns;
     group_request->looked_ns = now_ns;
+}
+
+/* As a caller that waits does, it looks often enough to notice a suspension. */
+static void set_timer(const struct group_request *group_request) {
+    struct itimerspec time = {.it_value = ns_to_timespec(group_request->nap_ns)};
+    timerfd_settime(group_request->timer, 0, &time, NULL);
+}
+
+static void unwatch(struct group_request *group_request) {
+    const struct completions *completions = &group_request->request.client->completions;
+    completions_unwatch_fd(completions, group_request->reply_socket);
+    completions_unwatch_fd(completions, group_request->timer);
+    fd_close(&group_request->timer);
+}
+
+static int watch(gradbus_request *request) {
+    struct group_request *group_request = CONTAINER_OF(request, struct group_request, request);
+    if (group_request->timer >= 0)
+        return 0;
+    group_request->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    if (group_request->timer < 0)
+        return ERROR_SYSTEM(errno, "cannot create a timer");
+    set_timer(group_request);
+    int status = completions_watch_fd(&request->client->completions, group_request->timer);
+    if (status == 0)
+        status = completions_watch_fd(&request->client->completions, group_request->reply_socket);
+    if (status < 0)
+        unwatch(group_request);
+    return status;
 }
 
 /* If the wait is interrupted, the group may have been formed just before the withdrawal. It is then
@@ -52,8 +84,9 @@ static void allow_for_suspension(struct group_request *group_request, uint64_t u
 static int receive_reply(struct group_request *group_request, bool waits, struct wire_reply *reply,
                          struct wire_fds *fds) {
     for (bool has_withdrawn = false;;) {
+        bool naps = waits || group_request->timer >= 0;
         allow_for_suspension(group_request,
-                             waits ? group_request->nap_ns : group_request->group_timeout_ns / 4);
+                             naps ? group_request->nap_ns : group_request->group_timeout_ns / 4);
         int status = connection_await_reply(
             &group_request->request.client->connection, group_request->reply_socket,
             waits ? clock_now_ns() + group_request->nap_ns : 0, group_request->due_ns, reply, fds);
@@ -72,6 +105,10 @@ static int advance(gradbus_request *request, bool waits, bool *done) {
     CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
     int status = receive_reply(group_request, waits, &reply, &fds);
     *done = status != CONNECTION_NOT_YET;
+    if (group_request->timer >= 0 && *done)
+        unwatch(group_request);
+    else if (group_request->timer >= 0)
+        set_timer(group_request);
     if (!*done)
         return 0;
     close(group_request->reply_socket);
@@ -112,6 +149,8 @@ static int start(const struct group_request *plan, struct wire_request *request,
     }
     *group_request = *plan;
     group_request->request.advance = advance;
+    group_request->request.watch = watch;
+    group_request->timer = -1;
     group_request->reply_socket = fd_take(&fds.fds[0]);
     group_request->looked_ns = clock_now_ns();
     group_request->due_ns = group_request->looked_ns + request->meet.timeout_ns;

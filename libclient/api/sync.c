@@ -42,6 +42,11 @@ static int sync_channel(gradbus_group *group, uint32_t index, const gradbus_call
 
 static int sync_with_transfers(gradbus_group *group, uint32_t index, const gradbus_call *call) {
     int status = sync_channel(group, index, call);
+    const struct channel *channel = group_open_channel(group, index);
+    /* A replay is on a stream of the program's choosing, so no stream has to wait for it here. */
+    if (status == 0 && channel && channel->replay_channel)
+        status = sync_channel(group, channel->replay_channel->map.index,
+                              call && !(call->flags & GRADBUS_CALL_STREAM) ? call : NULL);
     gradbus_group *pair;
     FOR_EACH_PAIR (pair, group)
         for (uint32_t sender = 0; sender < 2 && index < TRANSFER_CHANNELS && status == 0; sender++)

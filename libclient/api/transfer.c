@@ -85,12 +85,16 @@ static int transfer(gradbus_group *group, struct arguments arguments, enum side 
 
 int gradbus_send(gradbus_group *group, const void *send, size_t count, gradbus_dtype dtype,
                  int peer, const gradbus_call *call) {
-    return transfer(group, (struct arguments){KIND_TRANSFER, send, NULL, count, dtype}, SEND, peer,
-                    call);
+    return transfer(
+        group,
+        (struct arguments){KIND_TRANSFER, send, NULL, count, dtype, .site = SITE_OF_CALLER()}, SEND,
+        peer, call);
 }
 
 int gradbus_recv(gradbus_group *group, void *recv, size_t count, gradbus_dtype dtype, int peer,
                  const gradbus_call *call) {
-    return transfer(group, (struct arguments){KIND_TRANSFER, NULL, recv, count, dtype}, RECV, peer,
-                    call);
+    return transfer(
+        group,
+        (struct arguments){KIND_TRANSFER, NULL, recv, count, dtype, .site = SITE_OF_CALLER()}, RECV,
+        peer, call);
 }

@@ -12,8 +12,11 @@
 #define LOOK_INTERVAL_NS (20 * NS_PER_MS)
 
 void connection_init(struct connection *connection, uint64_t timeout_ns) {
+    static _Atomic uint64_t last_serial;
     *connection = (struct connection){
         .socket = -1,
+        .exit_pipe = -1,
+        .serial = ++last_serial,
         .timeout_ns = MAX(timeout_ns, LEAST_PATIENCE_NS),
         .exchange_lock = PTHREAD_MUTEX_INITIALIZER,
     };
@@ -21,6 +24,7 @@ void connection_init(struct connection *connection, uint64_t timeout_ns) {
 
 void connection_deinit(struct connection *connection) {
     fd_close(&connection->socket);
+    fd_close(&connection->exit_pipe);
     pthread_mutex_destroy(&connection->exchange_lock);
 }
 
@@ -50,8 +54,10 @@ void connection_close(struct connection *connection) {
 
 int connection_greet(struct connection *connection, int socket, const char *job) {
     connection->socket = socket;
-    int status = greeting_exchange(socket, connection->address, job, connection->timeout_ns,
-                                   &connection->daemon_pid, &connection->daemon);
+    fd_close(&connection->exit_pipe);
+    int status =
+        greeting_exchange(socket, connection->address, job, connection->timeout_ns,
+                          &connection->daemon_pid, &connection->daemon, &connection->exit_pipe);
     if (status < 0)
         fd_close(&connection->socket);
     return status;
@@ -137,6 +143,11 @@ int connection_await_reply(struct connection *connection, int reply_socket, uint
         return bytes < 0 ? (int)bytes : connection_outcome(reply, fds);
     }
     return began_ns < overdue_ns ? CONNECTION_NOT_YET : lose(connection, LOSS_SILENT);
+}
+
+void connection_note_exit(struct connection *connection) {
+    ERROR_KEEP();
+    lose(connection, LOSS_HUNG_UP);
 }
 
 int connection_check(struct connection *connection) {

@@ -13,6 +13,8 @@ enum loss { LOSS_NONE, LOSS_HUNG_UP, LOSS_SILENT, LOSS_CLOSED };
 
 struct connection {
     int socket;
+    int exit_pipe;   /* it hangs up when the daemon exits; -1 if the daemon has no io_uring */
+    uint64_t serial; /* no other connection of this process has had it; not 0 */
     pid_t daemon_pid;
     struct daemon_info daemon;
     char address[ADDRESS_BYTES];
@@ -51,5 +53,6 @@ enum { CONNECTION_NOT_YET = 1 };
 int connection_await_reply(struct connection *connection, int reply_socket, uint64_t wait_until_ns,
                            uint64_t due_ns, struct wire_reply *reply, struct wire_fds *fds);
 
+void connection_note_exit(struct connection *connection);
 /* Fails once the daemon is known to be lost. It asks the kernel only every few milliseconds. */
 int connection_check(struct connection *connection);

@@ -6,6 +6,7 @@
 #include "base/cleanup.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "proto/cluster_request.h"
 #include "proto/lookup/coordinator.h"
 #include "proto/lookup/service.h"
 
@@ -43,10 +44,13 @@ static int connect_to(struct connection *connection, const char *named,
 
 static int greet_own(struct connection *connection, int socket,
                      const struct discovery_request *request) {
+    struct text advice = {0};
+    text_append(&advice,
+                "give the same %s to all of the job's processes and to "
+                "gradbus run, or give this one another GRADBUS_JOB",
+                cluster_request_variable(request->cluster.coordinator));
     if (endpoint_is_of_this_user(socket))
-        return greet(connection, socket, request,
-                     "give the same GRADBUS_COORDINATOR to all of the job's processes and to "
-                     "gradbus run, or give this one another GRADBUS_JOB");
+        return greet(connection, socket, request, advice.chars);
     close(socket);
     return ERROR(GRADBUS_EDENIED, "another user holds %s; choose another GRADBUS_JOB",
                  connection->address);

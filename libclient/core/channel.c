@@ -6,7 +6,10 @@
 #include "collective/match.h"
 #include "collective/stall.h"
 #include "libclient/core/internode.h"
+#include "libclient/core/replays.h"
+#include "libclient/core/sites.h"
 #include "shm/doorbell.h"
+#include "shm/past_calls.h"
 
 COLD int channel_new(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
                      struct channel **created) {
@@ -60,6 +63,9 @@ void channel_free(struct channel *channel) {
     fd_close(&channel->map.doorbell);
     streams_deinit(&channel->streams);
     free(channel->hold);
+    if (channel->replays)
+        free(channel->replays->sites);
+    free(channel->replays);
     footprints_deinit(&channel->footprints);
     pthread_mutex_destroy(&channel->gpu_lock);
     pthread_cond_destroy(&channel->needed);
@@ -68,12 +74,14 @@ void channel_free(struct channel *channel) {
 }
 
 static bool has_host_work(const struct descriptor *descriptor) {
-    return descriptor->count && !(descriptor->flags & (DESCRIPTOR_REFUSED | DESCRIPTOR_STREAM));
+    return descriptor->count && descriptor->purpose == PURPOSE_RUN &&
+           !(descriptor->flags & (DESCRIPTOR_REFUSED | DESCRIPTOR_STREAM));
 }
 
 static bool is_unattended(const struct collective *collective) {
     return collective->mode != COLLECTIVE_BLOCKING &&
-           (collective->descriptor.flags & (DESCRIPTOR_STAGED | DESCRIPTOR_STREAM));
+           (collective->is_watched ||
+            (collective->descriptor.flags & (DESCRIPTOR_STAGED | DESCRIPTOR_STREAM)));
 }
 
 static bool has_free_entry(struct channel *channel) {
@@ -104,9 +112,12 @@ static void send_input_ahead(struct channel *channel, struct collective *collect
     struct operation *operation = &channel->operation;
     if (channel->group->assists && eager_fits(descriptor, operation->ranks)) {
         descriptor->flags |= DESCRIPTOR_EAGER;
-        channel->has_offered_eager = true;
+        channel->publishes_no_more = true;
         eager_offer(&channel->map, operation->worker, operation->sequence, descriptor,
                     collective->addresses[SEND]);
+    } else if (channel->group->assists &&
+               direct_offer(&channel->direct, operation, descriptor, collective->addresses)) {
+        channel->reads_directly = channel->publishes_no_more = true;
     } else if (descriptor->flags & DESCRIPTOR_STAGED) {
         operation->descriptors[operation->worker] = *descriptor;
         bind_own_buffers(channel, collective);
@@ -129,10 +140,15 @@ static void publish(struct channel *channel, struct collective *collective) {
      * back, and a polling rank cannot take the line away between them. */
     atomic_store_explicit(&entry->lane, lane_make(sequence, 0), memory_order_relaxed);
     atomic_store_explicit(&entry->staged_rounds, 0, memory_order_relaxed);
+    atomic_store_explicit(&entry->direct, DIRECT_NOT_OFFERED, memory_order_relaxed);
+    atomic_store_explicit(&entry->site, collective->site, memory_order_relaxed);
     if (channel->group->spans_nodes) {
         atomic_store_explicit(&entry->verdict, VERDICT_NONE, memory_order_relaxed);
         if (collective->mode != COLLECTIVE_BLOCKING)
             descriptor->flags |= DESCRIPTOR_CALLER_AWAY;
+        atomic_store_explicit(&entry->packed_rounds, 0, memory_order_relaxed);
+        if (has_host_work(descriptor) && internode_offers_to_assist(channel, collective))
+            descriptor->flags |= DESCRIPTOR_OWNS_LANE;
         doorbell_delegate(map, sequence);
     } else if (has_host_work(descriptor)) {
         bool assists = channel->group->assists;
@@ -151,7 +167,8 @@ static void publish(struct channel *channel, struct collective *collective) {
             stream_admit(&collective->stream);
     }
     ring_entry_publish(entry, sequence, descriptor);
-    atomic_store_explicit(&entry->submitted_ticks, clock_ticks(), memory_order_relaxed);
+    uint64_t ticks = clock_ticks();
+    atomic_store_explicit(&entry->submitted_ticks, ticks, memory_order_relaxed);
     group_watch_daemon(channel->group);
     /* Sleepers have nothing to do until the last rank arrives, so only that one wakes them. */
     if (doorbell_has_listeners(map, sequence) && have_all_published(channel, sequence)) {
@@ -162,8 +179,10 @@ static void publish(struct channel *channel, struct collective *collective) {
     }
     if (descriptor->flags & DESCRIPTOR_EAGER)
         eager_prepare_next(map, channel->group->local_rank, sequence, descriptor);
-    else if (collective_has_stream(collective))
+    else if (collective_has_stream(collective) && !descriptor_is_gated(descriptor))
         call_gpu_worker(channel, sequence);
+    past_call_begin(channel_area(map, channel->group->local_rank), sequence, descriptor,
+                    collective->site, ticks);
 }
 
 /* Acquires the blockers' results. */
@@ -180,7 +199,7 @@ NOINLINE static bool is_unblocked(const gradbus_group *group, struct blockers *b
 
 static bool publish_waiting(struct channel *channel) {
     bool has_published = false;
-    while (channel_has_unpublished(channel) && !channel->has_offered_eager) {
+    while (channel_has_unpublished(channel) && !channel->publishes_no_more) {
         struct collective *collective = CONTAINER_OF(channel->unpublished, struct collective, link);
         if ((collective->blockers && !is_unblocked(channel->group, collective->blockers)) ||
             !has_free_entry(channel) || group_page_has_failed(channel->map.group_page))
@@ -226,6 +245,10 @@ NOINLINE static void tell_dependents(struct channel *channel) {
 }
 
 void channel_enqueue(struct channel *channel, struct collective *collective) {
+    collective->is_watched = false;
+    if (collective->site >= channel->copied_site_bytes)
+        sites_copy(collective->site, channel_area(&channel->map, channel->group->local_rank)->sites,
+                   &channel->copied_site_bytes);
     collective->sequence = channel_end(channel);
     atomic_store_explicit(&channel->end_sequence, collective->sequence + 1, memory_order_relaxed);
     if (collective->mode != COLLECTIVE_BLOCKING)
@@ -238,6 +261,16 @@ void channel_enqueue(struct channel *channel, struct collective *collective) {
         atomic_store_explicit(&channel->host_staging_until, collective->sequence + 1,
                               memory_order_relaxed);
     publish_waiting(channel);
+}
+
+void channel_watch(struct channel *channel, struct collective *collective) {
+    if (collective->is_watched)
+        return;
+    if (collective_is_done(collective))
+        completions_add(&channel->group->client->completions, &collective->is_done);
+    else
+        channel->unattended += !is_unattended(collective);
+    collective->is_watched = true;
 }
 
 COLD static void keep_failure(struct channel *channel, const struct collective *collective) {
@@ -284,7 +317,7 @@ static void finish(struct channel *channel, int status, const char *cause) {
     operation_begin(operation, operation->sequence + 1);
     channel->staging = (struct staging){0};
     channel->stall.last_look_ns = 0;
-    channel->is_bound = channel->has_offered_eager = false;
+    channel->is_bound = channel->reads_directly = channel->publishes_no_more = false;
     channel->gpu_phase = GPU_NOT_INVOLVED;
     channel->unattended -= is_unattended(collective);
     collective_release(collective);
@@ -298,6 +331,8 @@ static void finish(struct channel *channel, int status, const char *cause) {
         atomic_fetch_sub_explicit(&channel->streams.in_flight, 1, memory_order_release);
     if (mode == COLLECTIVE_DETACHED)
         free(collective);
+    else if (mode != COLLECTIVE_STREAMED && collective->is_watched)
+        completions_add(&channel->group->client->completions, &collective->is_done);
     else if (mode != COLLECTIVE_STREAMED)
         atomic_store_explicit(&collective->is_done, true, memory_order_release);
 }
@@ -306,13 +341,16 @@ static void finish(struct channel *channel, int status, const char *cause) {
 static bool retire(struct channel *channel, int status, const char *cause) {
     const struct operation *operation = &channel->operation;
     /* An operation with no tasks ends when its last rank arrives, so the clock is not read. */
-    atomic_store_explicit(&operation_entry(operation, operation->worker)->finished_ticks,
-                          channel->is_bound || channel->gpu_phase ? clock_ticks() : 0,
+    uint64_t ticks = channel->is_bound || channel->gpu_phase ? clock_ticks() : 0;
+    atomic_store_explicit(&operation_entry(operation, operation->worker)->finished_ticks, ticks,
                           memory_order_relaxed);
     struct ring *ring = &channel->map.page->rings[operation->worker];
     const struct descriptor *call = &channel_oldest(channel)->descriptor;
     channel->bytes += status == 0 ? call->count * dtype_size(call->dtype) : 0;
     atomic_store_explicit(&ring->bytes, channel->bytes, memory_order_relaxed);
+    if (ticks || status == GRADBUS_EMISMATCH)
+        past_call_end(channel_area(&channel->map, operation->worker), operation->sequence, ticks,
+                      status == GRADBUS_EMISMATCH);
     /* Releases this rank's reads of the entries, and comes before its buffers can be freed. */
     atomic_store_explicit(&ring->retired, operation->sequence + 1, memory_order_release);
     finish(channel, status, cause);
@@ -327,7 +365,7 @@ static void explain_mismatch(const struct channel *channel, struct text *text) {
         text_append(text, "%.*s", INLINE_BYTES,
                     operation_entry(operation, operation->worker)->payload);
     else
-        match_explain(operation->descriptors, channel->map.group_page, text);
+        match_explain_here(operation->descriptors, &channel->map, operation->sequence, text);
 }
 
 COLD static bool retire_mismatch(struct channel *channel) {
@@ -386,6 +424,80 @@ NOINLINE static bool follow_gpu(struct channel *channel, const struct collective
     return retire(channel, status, error_text());
 }
 
+/* Equal calls of different graphs never pass the gate. */
+static void check_replays(struct channel *channel) {
+    const struct operation *operation = &channel->operation;
+    struct text text = {0};
+    match_name_operation(&channel->map, operation->sequence, operation->descriptors->kind, &text);
+    text_append(&text, ": ");
+    if (match_explain_replays(operation->descriptors, channel->map.group_page, &text))
+        group_fail(channel->group, GRADBUS_EMISMATCH, text.chars, NULL);
+}
+
+/* Nobody passes the gate, so it can be cancelled without failing the group, unless a kernel of
+ * NCCL's is queued behind it. */
+COLD static bool unwind_gate(struct channel *channel, const struct collective *collective) {
+    if (collective->stream.is_deferred)
+        return retire_mismatch(channel);
+    if (collective->mode == COLLECTIVE_STREAMED ||
+        collective->descriptor.engine == GPU_ENGINE_NCCL) {
+        fail_for_mismatch(channel, collective);
+        return false;
+    }
+    channel->gpu_phase = GPU_UNWINDS;
+    stream_cancel(&collective->stream);
+    return stream_has_passed(&collective->stream) && retire_mismatch(channel);
+}
+
+static enum verdict find_verdict(struct channel *channel, const struct collective *collective) {
+    struct operation *operation = &channel->operation;
+    if (channel->group->spans_nodes)
+        return ring_entry_verdict(operation_entry(operation, operation->worker));
+    if (!operation_gather(operation))
+        return VERDICT_NONE;
+    operation->descriptors[operation->worker] = collective->descriptor;
+    if (!match_agrees(operation->descriptors, operation->ranks))
+        return VERDICT_MISMATCH;
+    if (channel->is_for_replays && !channel->gpu_phase)
+        check_replays(channel);
+    return VERDICT_AGREED;
+}
+
+/* Takes a step in an operation that runs on the ranks' own streams. On one node they need no ring,
+ * so it may have succeeded before it is published. */
+NOINLINE static bool follow_gate(struct channel *channel, const struct collective *collective) {
+    struct operation *operation = &channel->operation;
+    const struct stream_part *part = &collective->stream;
+    uint64_t number = sequence_number(operation->sequence);
+    bool is_published = channel->unpublished != &collective->link;
+    if (channel->is_for_replays)
+        replays_check_overlap(channel);
+    bool has_failed = group_page_has_failed(channel->map.group_page);
+    if (stream_has_passed(part) &&
+        atomic_load_explicit(&part->slot->passed, memory_order_acquire) == number) {
+        /* For a replay, this frees the slot. */
+        if (is_published || has_failed)
+            stream_cancel(part);
+        channel->gpu_phase = is_published ? GPU_IN_GATE : GPU_NOT_INVOLVED;
+        if (!is_published && has_failed)
+            finish(channel, 0, NULL);
+        return is_published ? retire(channel, 0, NULL) : has_failed;
+    }
+    enum verdict verdict = is_published ? find_verdict(channel, collective) : VERDICT_NONE;
+    if (verdict == VERDICT_MISMATCH)
+        return unwind_gate(channel, collective);
+    if (verdict == VERDICT_AGREED)
+        channel->gpu_phase = GPU_IN_GATE;
+    if (verdict == VERDICT_AGREED && part->is_deferred && !stream_is_agreed(part)) {
+        signal_raise(&part->slot->agreed, part->note.base + 1);
+        return true;
+    }
+    /* What a rank saw succeed before the failure, as before it left, is about to succeed here. */
+    if (has_failed && streams_any_has_succeeded(&channel->streams, operation->ranks, number))
+        channel->gpu_phase = GPU_COPIES_OUT;
+    return false;
+}
+
 /* Compares the ranks' descriptors, which have all arrived, and starts or ends the operation. */
 static bool begin(struct channel *channel, const struct collective *collective) {
     struct operation *operation = &channel->operation;
@@ -395,7 +507,7 @@ static bool begin(struct channel *channel, const struct collective *collective) 
         return follow_gpu(channel, collective, agrees);
     if (!agrees)
         return retire_mismatch(channel);
-    if (!collective->descriptor.count)
+    if (!collective->descriptor.count || collective->descriptor.purpose != PURPOSE_RUN)
         return operation_flags(operation) & DESCRIPTOR_STREAM
                    ? follow_gpu(channel, collective, true)
                    : retire(channel, 0, NULL);
@@ -414,6 +526,12 @@ static bool begin(struct channel *channel, const struct collective *collective) 
 NOINLINE static bool run_tasks(struct channel *channel, const struct collective *collective,
                                bool works) {
     struct operation *operation = &channel->operation;
+    if (channel->reads_directly) {
+        enum direct_step step =
+            works ? direct_advance(&channel->direct, operation) : DIRECT_STEP_IDLE;
+        channel->reads_directly = step != DIRECT_STEP_MUST_STAGE;
+        return step == DIRECT_STEP_ENDED ? retire(channel, 0, NULL) : step != DIRECT_STEP_IDLE;
+    }
     bool has_moved = false;
     bool is_staged = collective->descriptor.flags & DESCRIPTOR_STAGED;
     if (works && is_staged)
@@ -438,6 +556,8 @@ NOINLINE static bool follow_daemon(struct channel *channel, const struct collect
     }
     if (verdict == VERDICT_MISMATCH)
         return retire_mismatch(channel);
+    if (collective->descriptor.purpose != PURPOSE_RUN)
+        return verdict && retire(channel, 0, NULL);
     enum internode_step step = internode_advance(channel, collective, verdict, works);
     return step == INTERNODE_DONE ? retire(channel, 0, NULL) : step == INTERNODE_MOVED;
 }
@@ -446,6 +566,8 @@ bool channel_advance(struct channel *channel, bool works) {
     bool has_moved = channel_has_unpublished(channel) && channel_publish(channel);
     const struct collective *collective = channel_oldest(channel);
     struct operation *operation = &channel->operation;
+    if (collective && descriptor_is_gated(&collective->descriptor))
+        return follow_gate(channel, collective) || has_moved;
     if (!collective || channel->unpublished == &collective->link)
         return has_moved;
     if (channel->is_bound)
@@ -462,7 +584,10 @@ bool channel_release_streams(const struct channel *channel) {
         /* Its copies would overwrite what a host operation, which can still succeed, is reading. */
         bool is_held =
             collective_is_held(collective) && !group_page_has_failed(channel->map.group_page);
-        if (!collective_has_stream(collective) || is_held || must_hold_stream(channel, collective))
+        if (!collective_has_stream(collective) || is_held)
+            continue;
+        stream_cancel(&collective->stream);
+        if (must_hold_stream(channel, collective))
             continue;
         stream_release(&collective->stream);
         is_copying |= stream_is_copying(&collective->stream);
@@ -508,7 +633,9 @@ void channel_fail_all(struct channel *channel, bool quarantines) {
     if (channel_release_streams(channel))
         text_copy(failure.text + length, STILL_COPYING_ADVICE, sizeof failure.text - length);
     for (const struct collective *collective; (collective = channel_oldest(channel));) {
-        if (quarantines && collective->buffers[RECV] && channel->unpublished != &collective->link)
+        if (quarantines && collective->buffers[RECV] &&
+            !descriptor_is_gated(&collective->descriptor) &&
+            channel->unpublished != &collective->link)
             quarantine_begin(collective->buffers[RECV], channel->group);
         finish(channel, failure.status, failure.text);
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "collective/backoff.h"
+#include "collective/direct.h"
 #include "collective/staging.h"
 #include "libclient/core/footprints.h"
 #include "libclient/core/hold.h"
@@ -14,12 +15,15 @@ struct stall_clock {
     uint64_t fingerprint;
     /* Until waited_ns gets here, the daemon may explain a timeout by a deadlock. */
     uint64_t timeout_delayed_until_ns;
+    /* The same for its answer to a WIRE_LOCATE; 0 while none is out. */
+    uint64_t locating_until_ns;
     bool has_warned, has_asked, has_told_overlap, has_told_wait, was_suspended;
 };
 
 enum gpu_phase {
     GPU_NOT_INVOLVED, /* or not all ranks have called */
     GPU_AWAITS_WORKER,
+    GPU_IN_GATE,    /* the ranks' own kernels run it, and wake nobody */
     GPU_COPIES_OUT, /* it has succeeded, and this rank's stream has yet to get through it */
     GPU_UNWINDS,    /* the same after a failure */
 };
@@ -51,9 +55,13 @@ struct channel {
     /* The oldest collective's state. */
     struct operation operation;
     struct staging staging;
-    bool is_bound, has_offered_eager;
+    struct direct direct;
+    bool is_bound, reads_directly;
+    bool publishes_no_more; /* until it has ended: see eager.h and direct.h */
     enum gpu_phase gpu_phase;
     struct stall_clock stall;
+
+    uint32_t copied_site_bytes, last_locate;
 
     /* Who drives the channel, and its thread. Only progress.c uses these. */
     _Atomic uint32_t contenders, turns;
@@ -71,6 +79,14 @@ struct channel {
     struct failure kept_failure; /* the first; its status is 0 if there is none */
     pthread_mutex_t gpu_lock;    /* held around CUDA calls, so never taken with the other held */
     struct port *port;           /* NULL until a stream is first used */
+
+    /* Set under gpu_lock, once. */
+    _Atomic bool has_engine; /* releases the next two */
+    enum gpu_engine engine;
+    const struct gpu *engine_gpu;
+    struct channel *_Atomic replay_channel; /* for this one's calls in CUDA graphs, or NULL */
+    bool is_for_replays;
+    struct replays *replays; /* NULL until a call has been captured; under `lock` */
 };
 
 int channel_new(gradbus_group *group, uint32_t index, uint64_t timeout_ns,
@@ -101,6 +117,8 @@ static inline bool channel_is_held(const struct channel *channel) {
 void channel_add_dependent(struct channel *channel, const struct channel *dependent,
                            uint64_t until);
 void channel_enqueue(struct channel *channel, struct collective *collective);
+/* For one with a request. From then on this process must drive it. */
+void channel_watch(struct channel *channel, struct collective *collective);
 /* Takes one step. `works` allows copying and arithmetic. False if there was none to take. */
 bool channel_advance(struct channel *channel, bool works);
 /* Once the group or its GPU worker has failed, lets the queued collectives' streams go on, except

@@ -21,6 +21,8 @@ static void disown_clients(void) {
         gradbus_client *client = CONTAINER_OF(link, gradbus_client, link);
         client->is_inherited = true;
         fd_close(&client->connection.socket);
+        fd_close(&client->connection.exit_pipe);
+        fd_close(&client->responder.socket);
     }
     unlock_clients();
 }
@@ -35,6 +37,8 @@ int client_new(const struct client_settings *settings, bool has_driver,
     if (!client)
         return ERROR_NO_MEMORY();
     *client = (gradbus_client){
+        .completions = COMPLETIONS_NONE,
+        .responder.socket = -1,
         .settings = *settings,
         .has_driver = has_driver,
         .references = 1,
@@ -50,6 +54,7 @@ int client_new(const struct client_settings *settings, bool has_driver,
         client_unref(client);
         return status;
     }
+    responder_start(&client->responder, &client->connection);
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     lock_clients();
@@ -69,6 +74,8 @@ void client_unref(gradbus_client *client) {
     lock_clients();
     list_remove(&client->link);
     unlock_clients();
+    completions_deinit(&client->completions);
+    responder_stop(&client->responder);
     buffers_deinit(&client->buffers);
     connection_deinit(&client->connection);
     pthread_mutex_destroy(&client->groups_lock);

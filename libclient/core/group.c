@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "collective/call_sites.h"
 #include "libclient/core/interruption.h"
 #include "libclient/core/progress.h"
 #include "shm/doorbell.h"
@@ -28,6 +29,9 @@ int group_new(gradbus_client *client, const struct wire_reply *reply, int group_
         .local_rank = spans_nodes ? reply->group.local_rank : reply->group.rank,
         .spans_nodes = spans_nodes,
         .assists = client->settings.assists && !spans_nodes,
+        .shares_process = reply->group.shares_process,
+        .avoids_nccl = reply->group.avoids_nccl,
+        .options = reply->group.options,
         .member = reply->group.member,
         .timeout_ns = timeout_ns,
         .group_page = {.shared = (void *)segment.base, .size = local_ranks},
@@ -120,13 +124,8 @@ static struct text describe_own_action(const gradbus_group *group, const char *a
     return text;
 }
 
-static void fail_by_own_action(gradbus_group *group, int status, const char *action,
-                               const char *detail) {
-    group_fail(group, status, describe_own_action(group, action, detail).chars, NULL);
-}
-
 NOINLINE int group_fail_here(gradbus_group *group, int status) {
-    fail_by_own_action(group, status, "failed", error_text());
+    group_fail(group, status, describe_own_action(group, "failed", error_text()).chars, NULL);
     return status;
 }
 
@@ -151,7 +150,7 @@ void group_read_failure(const gradbus_group *group, uint64_t timeout_ns, struct 
     else if (failure->status == GRADBUS_ETIMEOUT)
         text_append(&advice, "; if that is only slow, raise %s",
                     is_own ? settings->timeout_name : "GRADBUS_TIMEOUT");
-    size_t length = strlen(failure->text);
+    size_t length = MIN(strlen(failure->text), sizeof failure->text - 1 - advice.length);
     text_copy(failure->text + length, advice.chars, sizeof failure->text - length);
 }
 
@@ -247,7 +246,13 @@ void group_abort(gradbus_group *group, const char *reason) {
 
 static void withdraw_from(gradbus_group *group) {
     /* Operations that this rank has seen end can still end on the others. */
-    fail_by_own_action(group, GRADBUS_EPEER_LOST, FATE_LEFT, NULL);
+    struct text text = describe_own_action(group, FATE_LEFT, NULL);
+    struct last_call last = {0};
+    const struct channel *channel;
+    FOR_EACH_CHANNEL (channel, group)
+        last_call_consider(&last, &channel->map, group->local_rank);
+    last_call_describe(&last, "; its last call was ", &text);
+    group_fail(group, GRADBUS_EPEER_LOST, text.chars, NULL);
     release_streams_if_failed(group);
     group_settle(group);
 }

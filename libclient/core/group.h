@@ -25,7 +25,10 @@ struct gradbus_group {
     uint32_t local_rank; /* in the group page and the rings */
     bool spans_nodes;
     bool assists;
-    uint32_t member; /* the daemon's number for this membership */
+    bool shares_process; /* only between nodes: two ranks on any are in one process */
+    bool avoids_nccl;    /* its data would cross a public network unsealed */
+    uint32_t options;    /* GROUP_OPTIONS */
+    uint32_t member;     /* the daemon's number for this membership */
     uint64_t timeout_ns;
     struct group_page group_page;
     struct channel *_Atomic channels[MAX_CHANNELS];

@@ -4,12 +4,16 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "libclient/core/sleep.h"
 #include "libclient/core/watchdog.h"
 #include "shm/doorbell.h"
 
 /* How long to sleep while waiting for a free ring entry or for a stream. Neither wakes a sleeper:
  * for an entry, that would cost every operation a fence. */
 #define NAP_NS (200 * NS_PER_US)
+/* The same for the channel's thread, while nothing waits for it to see a gate's kernels end. */
+#define LONG_NAP_NS (2 * NS_PER_MS)
+#define REPLAY_NAP_NS (20 * NS_PER_US)
 /* After a failure, how long a worker gets to finish its task before the buffer is quarantined. */
 #define LATE_WORKER_GRACE_NS (500 * NS_PER_MS)
 
@@ -73,6 +77,17 @@ static void end_what_succeeded(struct channel *channel) {
 
 /* A rank that stops at its first error leaves the channel out of step, for host memory too. */
 static void handle_gpu_worker_death(struct channel *channel) {
+    const struct group_page_layout *page = channel->map.group_page->shared;
+    /* The gate's kernels look only for the failure of the whole group. */
+    LIST_FOR_EACH_OF (struct collective, collective, &channel->queue) {
+        if (descriptor_is_gated(&collective->descriptor)) {
+            struct text text = {0};
+            text_append(&text, "%.*s; gradbus_shrink gives a new group, with a new worker",
+                        (int)sizeof page->gpu_failure, page->gpu_failure);
+            group_fail(channel->group, GRADBUS_EDEVICE, text.chars, NULL);
+            return;
+        }
+    }
     channel_release_streams(channel);
     while (channel_advance(channel, false)) {
     }
@@ -86,8 +101,7 @@ static void handle_gpu_worker_death(struct channel *channel) {
     struct text text = {0};
     text_append(&text,
                 "%.*s, and the ranks' calls are out of step; gradbus_shrink gives a new group",
-                (int)sizeof channel->map.group_page->shared->gpu_failure,
-                channel->map.group_page->shared->gpu_failure);
+                (int)sizeof page->gpu_failure, page->gpu_failure);
     group_fail(channel->group, GRADBUS_EDEVICE, text.chars, NULL);
 }
 
@@ -119,6 +133,8 @@ static bool needs_thread(const struct channel *channel) {
 
 /* `goal` is NULL for the channel's thread. */
 static bool must_go_on(const struct channel *channel, const struct goal *goal) {
+    if (goal && goal->until_agreed && stream_is_agreed(goal->until_agreed))
+        return false;
     return goal ? sequence_before(channel->operation.sequence, goal->until) : needs_thread(channel);
 }
 
@@ -130,6 +146,7 @@ static void mark_blocked(const struct channel *channel) {
     atomic_store_explicit(&ring->blocked_ticks, clock_ticks(), memory_order_relaxed);
     atomic_store_explicit(&ring->blocked_kind, channel_oldest(channel)->descriptor.kind,
                           memory_order_relaxed);
+    atomic_store_explicit(&ring->blocked_site, channel_oldest(channel)->site, memory_order_relaxed);
     atomic_store_explicit(&ring->blocked, number, memory_order_release);
 }
 
@@ -156,6 +173,23 @@ static void time_held_streams(struct channel *channel) {
     hold_count_time(channel->hold, gap_ns, channel->group->client->settings.failure_grace_ns);
 }
 
+/* Between nodes, a replay waits until the thread has found it and the daemons have matched it. */
+static uint64_t long_nap_ns(const struct channel *channel) {
+    return channel->replays && channel->group->spans_nodes &&
+                   clock_now_ns() - channel->replays->last_taken_ns < NS_PER_S
+               ? REPLAY_NAP_NS
+               : LONG_NAP_NS;
+}
+
+static uint64_t sleep_ns(const struct channel *channel, const struct goal *goal,
+                         bool is_ring_full) {
+    bool is_awaited = goal || channel->dependents || channel_has_unpublished(channel);
+    if (channel->gpu_phase == GPU_IN_GATE && !is_awaited)
+        return long_nap_ns(channel);
+    return is_ring_full || channel->gpu_phase > GPU_AWAITS_WORKER ? NAP_NS
+                                                                  : watchdog_interval_ns(channel);
+}
+
 /* Returns whether there was something to do after all. */
 NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal) {
     uint32_t armed = doorbell_arm(&channel->map);
@@ -170,18 +204,20 @@ NOINLINE static bool sleep_once(struct channel *channel, const struct goal *goal
     bool is_ring_full = channel->unpublished == channel->queue.next && !channel_is_held(channel);
     if (is_ring_full && channel_oldest(channel))
         mark_blocked(channel);
-    bool naps = is_ring_full || channel->gpu_phase > GPU_AWAITS_WORKER;
+    uint64_t longest_ns = sleep_ns(channel, goal, is_ring_full);
     bool is_long = goal && channel->stall.waited_ns >= WATCHDOG_INTERVAL_NS;
     unlock(channel);
     if (is_long)
         group_abort_if_interrupted(channel->group);
-    doorbell_sleep(&channel->map, armed, naps ? NAP_NS : watchdog_interval_ns(channel));
+    sleep_on_channel(&channel->map, armed, longest_ns, &channel->group->client->connection);
     lock(channel);
     return false;
 }
 
 static bool is_long_job_for_daemon(const struct channel *channel) {
     const struct collective *oldest = channel_oldest(channel);
+    if (oldest && channel->staging.offer == OFFER_TAKEN && oldest->mode == COLLECTIVE_BLOCKING)
+        return false;
     if (oldest && channel->group->spans_nodes)
         return oldest->descriptor.count * dtype_size(oldest->descriptor.dtype) >=
                LONG_INTERNODE_BYTES;
@@ -220,12 +256,16 @@ static void drive(struct channel *channel, const struct goal *goal) {
 }
 
 static void await_need(struct channel *channel) {
-    if (!holds_streams(channel)) {
+    if (replays_take(channel))
+        return;
+    if (!holds_streams(channel) && !channel->replays) {
         pthread_cond_wait(&channel->needed, &channel->lock);
         return;
     }
-    time_held_streams(channel);
-    struct timespec until = ns_to_timespec(clock_now_ns() + WATCHDOG_INTERVAL_NS);
+    if (holds_streams(channel))
+        time_held_streams(channel);
+    struct timespec until = ns_to_timespec(
+        clock_now_ns() + (channel->replays ? long_nap_ns(channel) : WATCHDOG_INTERVAL_NS));
     pthread_cond_clockwait(&channel->needed, &channel->lock, CLOCK_MONOTONIC, &until);
 }
 
@@ -245,7 +285,8 @@ static void *run_thread(void *argument) {
 static void unlock_and_hand_over(struct channel *channel) {
     if (needs_thread(channel))
         settle_if_failed(channel);
-    if (needs_thread(channel) || holds_streams(channel)) {
+    if (needs_thread(channel) || holds_streams(channel) ||
+        (channel->replays && !channel->is_closed)) {
         int status = channel->has_thread
                          ? 0
                          : thread_start(&channel->thread, "gradbus", run_thread, channel);
@@ -292,6 +333,20 @@ void progress_wait(struct channel *channel, const struct collective *collective)
     progress_wait_until(channel, collective->sequence + 1, collective->timeout_ns);
 }
 
+bool progress_await_match(struct channel *channel, struct collective *collective) {
+    struct goal goal = goal_of(collective);
+    goal.until_agreed = &collective->stream;
+    lock(channel);
+    wait_locked(channel, goal);
+    bool is_agreed = !collective_is_done(collective);
+    collective->stream.is_deferred = !is_agreed;
+    /* The channel's next call may be told to wait for this word. */
+    if (!is_agreed)
+        signal_raise(&collective->stream.slot->ready, collective->stream.last_ready);
+    unlock_and_hand_over(channel);
+    return is_agreed;
+}
+
 int progress_find_conflict(struct channel *channel, const struct footprint *footprint,
                            const struct channel *dependent, uint64_t *number) {
     lock(channel);
@@ -330,6 +385,12 @@ void progress_test(struct channel *channel, const struct collective *collective)
     unlock(channel);
 }
 
+void progress_watch(struct channel *channel, struct collective *collective) {
+    lock(channel);
+    channel_watch(channel, collective);
+    unlock_and_hand_over(channel);
+}
+
 bool progress_release_streams(struct channel *channel, const struct stream_part *only) {
     if (!atomic_load_explicit(&channel->streams.signals, memory_order_acquire))
         return false;
@@ -341,6 +402,7 @@ bool progress_release_streams(struct channel *channel, const struct stream_part 
 
 int progress_sync(struct channel *channel, bool waits, uint64_t timeout_ns) {
     lock(channel);
+    replays_take(channel);
     if (waits)
         wait_locked(channel, (struct goal){channel_end(channel), timeout_ns});
     const struct failure *failure = &channel->kept_failure;
@@ -355,9 +417,20 @@ int progress_sync(struct channel *channel, bool waits, uint64_t timeout_ns) {
     return status < 0 ? group_report_failure(channel->group, status) : 0;
 }
 
+int progress_add_replay_site(struct channel *channel, const struct replay_site *site,
+                             uint32_t *number) {
+    lock(channel);
+    int status = replays_add_site(channel, site, number);
+    ERROR_KEEP();
+    unlock_and_hand_over(channel);
+    return status;
+}
+
 void progress_settle(struct channel *channel) {
     lock(channel);
+    replays_take(channel);
     settle_if_failed(channel);
+    replays_close(channel);
     bool has_thread = channel->has_thread;
     channel->has_thread = false;
     channel->is_closed = true;

@@ -7,11 +7,13 @@
 #include "libclient/core/group.h"
 #include "libclient/core/streams.h"
 
-/* The first member of each kind of request, for gradbus_test and gradbus_wait. */
+/* The first member of each kind of request, for gradbus_test, gradbus_wait and gradbus_watch. */
 struct gradbus_request {
     gradbus_client *client;
     /* Sets *done and frees the request once it has ended, and returns the outcome. */
     int (*advance)(gradbus_request *request, bool waits, bool *done);
+    /* Has the client's completions show its end. It may be called again. */
+    int (*watch)(gradbus_request *request);
 };
 
 enum collective_mode {
@@ -32,10 +34,12 @@ struct collective {
     struct channel *channel;
     struct list link; /* in the channel's queue */
     enum collective_mode mode;
+    bool is_watched;
     struct descriptor descriptor;
     char *addresses[SIDE_COUNT];
     struct buffer *buffers[SIDE_COUNT]; /* NULL for ordinary memory */
     uint64_t sequence, timeout_ns;
+    uint32_t site;
     struct stream_part stream;
     struct blockers *blockers; /* NULL as a rule */
 

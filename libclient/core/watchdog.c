@@ -11,10 +11,16 @@
 #define LATEST_WARNING_NS (30 * NS_PER_S)
 /* How long the daemon gets to ask the other nodes who is late. */
 #define STALL_QUERY_NS (2 * NS_PER_S)
+/* How long it gets to say where late ranks on this node are. */
+#define LOCATE_NS (600 * NS_PER_MS)
 /* After these times the daemon is told of a collective that waits for another channel, and of a
  * caller that blocks, so that it can look for a deadlock. */
 #define TELL_OVERLAP_NS (100 * NS_PER_MS)
 #define TELL_WAIT_NS NS_PER_S
+
+static struct ring *own_ring(const struct channel *channel) {
+    return &channel->map.page->rings[channel->group->local_rank];
+}
 
 static void tell(const struct channel *channel, struct wait_report wait_report) {
     const gradbus_group *group = channel->group;
@@ -54,7 +60,7 @@ static void watch_blocker(struct channel *channel, uint64_t timeout_ns) {
     if (timeout_ns < atomic_load_explicit(&blocker->borrowed_timeout_ns, memory_order_relaxed))
         atomic_store_explicit(&blocker->borrowed_timeout_ns, timeout_ns, memory_order_relaxed);
     struct stall_clock *stall = &channel->stall;
-    struct ring *ring = &channel->map.page->rings[channel->group->local_rank];
+    struct ring *ring = own_ring(channel);
     atomic_store_explicit(&ring->held, sequence_number(channel->operation.sequence),
                           memory_order_relaxed);
     atomic_store_explicit(&ring->held_progress, stall->fingerprint, memory_order_relaxed);
@@ -84,6 +90,60 @@ static void describe_stall(const struct channel *channel, uint64_t waited_ns,
                           blamed, text);
     else
         stall_explain(&channel->operation, channel->is_bound, blamed, text);
+}
+
+static struct locate choose_located(const struct channel *channel, const struct rank_set *blamed) {
+    struct locate locate = {channel->map.index, channel->last_locate};
+    for (uint32_t rank = 0; rank < channel->operation.ranks && locate.count < MOST_LOCATED; rank++)
+        if (rank_set_has(blamed, rank))
+            locate.local_ranks[locate.count++] = rank;
+    return locate;
+}
+
+static bool has_location(const struct channel *channel) {
+    return atomic_load_explicit(&own_ring(channel)->located, memory_order_acquire) ==
+           channel->last_locate;
+}
+
+/* Asks the daemon where the late ranks are, and returns true until it has said so or run out of
+ * time. */
+static bool awaits_location(struct channel *channel, const struct rank_set *blamed) {
+    struct stall_clock *stall = &channel->stall;
+    if (stall->locating_until_ns)
+        return !has_location(channel) && stall->waited_ns < stall->locating_until_ns;
+    channel->last_locate++;
+    struct wire_request request = {
+        .type = WIRE_LOCATE, .member = channel->group->member, .text = ""};
+    request.locate = choose_located(channel, blamed);
+    stall->locating_until_ns = stall->waited_ns + LOCATE_NS;
+    return request.locate.count && connection_tell(&channel->group->client->connection, &request);
+}
+
+static void describe_places(const struct channel *channel, const struct rank_set *blamed,
+                            struct text *text) {
+    const struct channel_map *map = &channel->map;
+    struct waiters waiters = {0};
+    uint32_t own = channel->group->local_rank;
+    waiters_add(&waiters, call_site_text(map, own, channel_oldest(channel)->site),
+                group_page_title(map->group_page, channel->group->rank));
+    for (uint32_t rank = 0; !channel->group->spans_nodes && rank < channel->operation.ranks; rank++)
+        if (!rank_set_has(blamed, rank))
+            waiters_add(&waiters, call_site_of(map, rank, channel->operation.sequence),
+                        group_page_title(map->group_page, rank));
+    waiters_describe(&waiters, text);
+    if (has_location(channel)) {
+        text_append(text, "%.*s", ERROR_TEXT_BYTES,
+                    channel_area(&channel->map, channel->group->local_rank)->location);
+        return;
+    }
+    struct locate late = choose_located(channel, blamed);
+    for (const uint32_t *rank = late.local_ranks; rank < late.local_ranks + late.count; rank++) {
+        text_append(text, "; the daemon does not say at which line rank %u is",
+                    group_page_title(map->group_page, *rank));
+        struct last_call last = {0};
+        last_call_consider(&last, map, *rank);
+        last_call_describe(&last, ", and its last call here was ", text);
+    }
 }
 
 /* Changes whenever the collective, or the one that it is held for, gets on. Odd while it is
@@ -127,7 +187,6 @@ static void watch_ranks(struct channel *channel, uint64_t timeout_ns) {
     if (!has_timed_out &&
         (stall->has_warned || stall->waited_ns < MIN(timeout_ns / 2, LATEST_WARNING_NS)))
         return;
-    stall->has_warned = true;
     /* Between nodes, the daemon finds out who is late, and warns or fails the group. */
     if (group->spans_nodes && stall->waited_ns < timeout_ns + STALL_QUERY_NS) {
         struct wire_request request = {.type = WIRE_OVERDUE, .member = group->member, .text = ""};
@@ -136,12 +195,18 @@ static void watch_ranks(struct channel *channel, uint64_t timeout_ns) {
                              channel_oldest(channel)->descriptor.kind, has_timed_out};
         if (!stall->has_asked)
             connection_tell(&group->client->connection, &request);
+        stall->has_warned = true;
         stall->has_asked = has_timed_out;
         return;
     }
     struct rank_set blamed = {0};
     struct text text = {0};
     describe_stall(channel, stall->waited_ns, &blamed, &text);
+    if (awaits_location(channel, &blamed))
+        return;
+    describe_places(channel, &blamed, &text);
+    stall->has_warned = true;
+    stall->locating_until_ns = 0;
     if (has_timed_out)
         group_fail(group, GRADBUS_ETIMEOUT, text.chars, &blamed);
     else
@@ -158,6 +223,9 @@ void watchdog_look(struct channel *channel, const struct goal *goal, bool waits)
                          atomic_load_explicit(&channel->borrowed_timeout_ns, memory_order_relaxed));
     timeout_ns = goal ? MIN(timeout_ns, goal->timeout_ns) : timeout_ns;
     const struct goal *awaited = waits && !thread_is_ours() ? goal : NULL;
+    if (awaited)
+        atomic_store_explicit(&own_ring(channel)->awaited,
+                              sequence_number(channel->operation.sequence), memory_order_relaxed);
     if (awaited && !stall->has_told_wait && stall->waited_ns >= TELL_WAIT_NS) {
         stall->has_told_wait = true;
         tell_wait(channel, awaited, false);

@@ -10,6 +10,7 @@
 /* What a caller waits for: the end of the collectives before a sequence number. */
 struct goal {
     uint64_t until, timeout_ns;
+    const struct stream_part *until_agreed; /* if not NULL, its match is enough */
 };
 
 /* `goal` is NULL for the channel's thread. `waits` says that the caller blocks until the goal. */

@@ -14,6 +14,10 @@ static int await_tick(const struct stream_operation *operation, uint32_t tick) {
                   CU_STREAM_WAIT_VALUE_GEQ);
 }
 
+int enqueue_await_admission(const struct stream_operation *operation) {
+    return await_tick(operation, operation->note.base);
+}
+
 static int await(const struct stream_operation *operation, uint64_t round) {
     return await_tick(operation, signal_tick(&operation->note, operation->call.flags, round));
 }
@@ -39,7 +43,7 @@ static int enqueue_staged(const struct stream_operation *operation) {
     int status =
         DRIVER(cuStreamWaitEvent, operation->stream, operation->device_port->staging_drained, 0);
     if (status == 0 && operation->is_held)
-        status = await_tick(operation, operation->note.base);
+        status = enqueue_await_admission(operation);
     for (uint64_t round = 0; round < rounds + STAGING_SLOTS && status == 0; round++) {
         if (round >= STAGING_SLOTS)
             status = await(operation, round - STAGING_SLOTS);

@@ -17,5 +17,7 @@ struct stream_operation {
     bool is_held;       /* it must wait for a collective on another channel */
 };
 
+/* For one that is held: makes its stream wait until the other channel's collective has ended. */
+int enqueue_await_admission(const struct stream_operation *operation);
 /* The device port's context is current. It may block while the stream's queue is full. */
 int enqueue_stream_operation(const struct stream_operation *operation);

@@ -7,10 +7,12 @@
 #include "base/resources.h"
 #include "libclient/core/channel.h"
 #include "libclient/gpu/ordering.h"
+#include "shm/block_offers.h"
 
 struct gpu_mapping {
     struct gpu_block block;
     uint32_t number;
+    uint64_t offer;
     size_t buffer_count;
     struct list link;
 };
@@ -80,7 +82,9 @@ static int map(struct buffers *buffers, const struct gpu *gpu, const struct wire
     struct gpu_mapping *mapping = malloc(sizeof *mapping);
     if (!mapping)
         return ERROR_NO_MEMORY();
-    *mapping = (struct gpu_mapping){.number = number, .buffer_count = 1};
+    *mapping = (struct gpu_mapping){.number = number,
+                                    .offer = offer_make(++buffers->last_gpu_serial, number),
+                                    .buffer_count = 1};
     int status = gpu_block_import(&mapping->block, gpu, &reply->gpu_buffer.share, fd);
     if (status < 0) {
         free(mapping);
@@ -93,11 +97,13 @@ static int map(struct buffers *buffers, const struct gpu *gpu, const struct wire
     return 0;
 }
 
-static int ask_and_map(gradbus_client *client, const struct gpu *gpu, struct gpu_buffer *created) {
+static int ask_and_map(gradbus_client *client, const struct gpu *gpu, bool is_alone,
+                       struct gpu_buffer *created) {
     struct buffer *buffer = &created->buffer;
     struct wire_request request = {.type = WIRE_GPU_ALLOC, .text = ""};
     request.gpu_alloc.bytes = buffer->range.length;
     request.gpu_alloc.gpu = gpu->id;
+    request.gpu_alloc.is_alone = is_alone;
     struct wire_reply reply = {.status = GRADBUS_EDAEMON_LOST};
     CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
     int status = gpu_ask(client, &request, &reply, &fds);
@@ -113,7 +119,8 @@ static int ask_and_map(gradbus_client *client, const struct gpu *gpu, struct gpu
     return status;
 }
 
-int gpu_alloc(gradbus_client *client, size_t bytes, int ordinal, struct buffer **allocated) {
+static int allocate(gradbus_client *client, size_t bytes, int ordinal, bool is_alone,
+                    struct buffer **allocated) {
     const struct gpu *gpu;
     int status = gpu_by_ordinal(ordinal, &gpu);
     if (status < 0)
@@ -124,7 +131,7 @@ int gpu_alloc(gradbus_client *client, size_t bytes, int ordinal, struct buffer *
     *created = (struct gpu_buffer){
         {.range.length = bytes, .owner = &client->buffers, .references = 1, .is_on_gpu = true}};
     pthread_mutex_lock(&client->buffers.gpu_lock);
-    status = ask_and_map(client, gpu, created);
+    status = ask_and_map(client, gpu, is_alone, created);
     pthread_mutex_unlock(&client->buffers.gpu_lock);
     if (status == 0) {
         *allocated = &created->buffer;
@@ -133,6 +140,37 @@ int gpu_alloc(gradbus_client *client, size_t bytes, int ordinal, struct buffer *
     free(created);
     return ERROR(status, "cannot allocate %s on GPU %d: %s", text_of_size(bytes).chars, ordinal,
                  error_text());
+}
+
+int gpu_alloc(gradbus_client *client, size_t bytes, int ordinal, struct buffer **buffer) {
+    return allocate(client, bytes, ordinal, false, buffer);
+}
+
+int gpu_alloc_alone(gradbus_client *client, size_t bytes, int ordinal, struct buffer **buffer) {
+    return allocate(client, bytes, ordinal, true, buffer);
+}
+
+int gpu_map_block(gradbus_client *client, uint32_t number, const struct gpu *gpu,
+                  struct gpu_block *block) {
+    struct wire_request request = {.type = WIRE_GPU_BLOCK, .text = ""};
+    request.arena = number;
+    struct wire_reply reply;
+    CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
+    int status = gpu_ask(client, &request, &reply, &fds);
+    return status < 0 ? status : gpu_block_import(block, gpu, &reply.gpu_buffer.share, fds.fds[0]);
+}
+
+uint64_t gpu_offer_of(const struct buffer *buffer) {
+    return mapping_of(buffer)->offer;
+}
+
+bool gpu_offer_is_mapped(struct buffers *buffers, uint64_t offer) {
+    bool is_mapped = false;
+    pthread_mutex_lock(&buffers->lock);
+    LIST_FOR_EACH_OF (struct gpu_mapping, mapping, &buffers->gpu_mappings)
+        is_mapped |= mapping->offer == offer;
+    pthread_mutex_unlock(&buffers->lock);
+    return is_mapped;
 }
 
 bool gpu_await_work(const struct gpu *gpu) {
@@ -155,6 +193,7 @@ void gpu_free_unused(gradbus_client *client) {
             pthread_mutex_lock(&buffers->lock);
             list_remove(&mapping->link);
             pthread_mutex_unlock(&buffers->lock);
+            atomic_fetch_add_explicit(&buffers->gpu_unmappings, 1, memory_order_release);
             gpu_block_deinit(&mapping->block);
             free(mapping);
         }

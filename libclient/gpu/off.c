@@ -18,6 +18,10 @@ int gpu_alloc(UNUSED gradbus_client *client, UNUSED size_t bytes, UNUSED int ord
     return refuse();
 }
 
+bool gpu_await_work(UNUSED const struct gpu *gpu) {
+    return true;
+}
+
 void gpu_free_unused(UNUSED gradbus_client *client) {}
 
 void gpu_abandon_buffers(UNUSED gradbus_client *client) {}
@@ -30,6 +34,46 @@ int gpu_check_side(UNUSED struct collective *collective, UNUSED enum side side,
 int gpu_submit(UNUSED struct collective *collective, UNUSED const gradbus_call *call,
                UNUSED struct gpu_location *location) {
     return refuse();
+}
+
+int gpu_find_stream(UNUSED const gradbus_call *call, UNUSED struct gpu_location *location) {
+    return refuse();
+}
+
+void gpu_describe(UNUSED const struct gpu *gpu, UNUSED struct gpu_facts *facts) {}
+
+int gpu_gate_open(UNUSED struct channel *channel, UNUSED const struct gpu *gpu,
+                  UNUSED uint32_t *block) {
+    return refuse();
+}
+
+int gpu_gate_connect(UNUSED struct channel *channel, UNUSED const uint32_t *blocks,
+                     UNUSED uint32_t most_lanes) {
+    return refuse();
+}
+
+int gpu_gate_check(UNUSED struct channel *channel, UNUSED uint32_t *wrong_rank) {
+    return refuse();
+}
+
+int gpu_nccl_open(UNUSED struct channel *channel, UNUSED const struct gpu *gpu, UNUSED char *id) {
+    return refuse();
+}
+
+int gpu_nccl_connect(UNUSED struct channel *channel, UNUSED const char *id,
+                     UNUSED uint64_t timeout_ns, UNUSED bool *is_right) {
+    return refuse();
+}
+
+void gpu_gate_abandon(UNUSED struct channel *channel) {}
+
+int gpu_capture(UNUSED const struct collective *collective, UNUSED uint64_t position,
+                UNUSED void *stream) {
+    return refuse();
+}
+
+int gpu_swap_capture_mode(int mode) {
+    return mode;
 }
 
 int gpu_sync_compute(UNUSED struct channel *channel, UNUSED void *stream) {

@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include "libclient/core/progress.h"
+#include "libclient/gpu/capture.h"
 #include "libclient/gpu/enqueue.h"
+#include "libclient/gpu/nccl_engine.h"
+#include "libclient/gpu/ranks_engine.h"
 
 enum { SLOT_POLL_US = 100 };
 
@@ -43,20 +46,44 @@ static int find_gpu(CUstream stream, const struct gpu **gpu) {
     return status;
 }
 
-static int refuse_capture(CUstream stream, enum refusal *refusal) {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    CUresult result = driver.cuStreamIsCapturing(stream, &capture);
-    if (result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT && capture == CU_STREAM_CAPTURE_STATUS_NONE)
-        return driver_check(result, "cuStreamIsCapturing");
-    *refusal = REFUSAL_CAPTURE;
+static int refuse_capture(void) {
     return ERROR(GRADBUS_EUNSUPPORTED, "the stream is being captured, and replaying a CUDA graph "
                                        "would not repeat the call; make it outside the capture");
 }
 
+/* The legacy stream counts as captured while a stream that it must wait for is. */
+static int find_capture(CUstream stream, bool *is_captured) {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUresult result = driver.cuStreamIsCapturing(stream, &capture);
+    *is_captured =
+        result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    if (*is_captured)
+        return capture == CU_STREAM_CAPTURE_STATUS_ACTIVE ? 0 : refuse_capture();
+    return driver_check(result, "cuStreamIsCapturing");
+}
+
 int ordering_check_stream(CUstream stream, const struct gpu *gpu) {
-    enum refusal refusal;
+    bool is_captured = false;
     int status = find_gpu(stream, &gpu);
-    return status < 0 ? status : refuse_capture(stream, &refusal);
+    if (status == 0)
+        status = find_capture(stream, &is_captured);
+    return status == 0 && is_captured ? refuse_capture() : status;
+}
+
+static CUstream given_stream(const gradbus_call *call) {
+    return call->flags & GRADBUS_CALL_STREAM ? call->stream : CU_STREAM_LEGACY;
+}
+
+int gpu_find_stream(const gradbus_call *call, struct gpu_location *location) {
+    int found = find_gpu(given_stream(call), &location->gpu);
+    if (found < 0 || call->flags == GRADBUS_CALL_CHANNEL_STREAM)
+        return found;
+    GPU_ENTER(status, location->gpu);
+    if (status == 0)
+        status = find_capture(given_stream(call), &location->is_captured);
+    if (location->is_captured)
+        location->refusal = REFUSAL_CAPTURE;
+    return status;
 }
 
 int gpu_follow(int ordinal, void *stream, bool waits) {
@@ -95,18 +122,32 @@ static int follow_other_gpus(const struct port *port, const struct device_port *
     return status;
 }
 
+/* The worker keeps a channel's calls in order. With a gate, each stream must wait for the last. */
+static int follow_last_call(struct channel *channel, const struct stream_operation *operation) {
+    struct port *port = channel->port;
+    unsigned long long id = 0;
+    int status = DRIVER(cuStreamGetId, operation->stream, &id);
+    if (status == 0 && id != port->stream_id &&
+        atomic_load_explicit(&channel->streams.in_flight, memory_order_acquire))
+        status = DRIVER(cuStreamWaitValue32, operation->stream,
+                        device_port_word(operation->device_port, port->next_slot - 1, READY_WORD),
+                        port->next_base, CU_STREAM_WAIT_VALUE_GEQ);
+    if (status == 0)
+        port->stream_id = id;
+    return status;
+}
+
 /* Does all that can fail without harm to the channel. */
 static int prepare(const struct collective *collective, const gradbus_call *call,
                    struct gpu_location *location, struct stream_operation *operation) {
     struct channel *channel = collective->channel;
     const struct group_page *group_page = &channel->group->group_page;
-    CUstream given = call->flags & GRADBUS_CALL_STREAM ? call->stream : CU_STREAM_LEGACY;
+    CUstream given = given_stream(call);
     bool uses_given = call->flags != GRADBUS_CALL_CHANNEL_STREAM;
-    bool is_staged = collective->descriptor.flags & DESCRIPTOR_STAGED;
+    bool is_gated = descriptor_is_gated(&collective->descriptor);
+    bool is_staged = !is_gated && (collective->descriptor.flags & DESCRIPTOR_STAGED);
     struct device_port *device_port = NULL;
     int status = group_page_gpu_has_failed(group_page) ? group_check_gpu(channel->group) : 0;
-    if (status == 0 && uses_given)
-        status = refuse_capture(given, &location->refusal);
     if (status == 0)
         status = port_open_device(channel, location->gpu, &device_port);
     if (status == 0 && is_staged)
@@ -124,10 +165,14 @@ static int prepare(const struct collective *collective, const gradbus_call *call
     };
     cut_for_gpu(&operation->plan, &operation->call, channel->group->size, is_staged,
                 channel->streams.slot_bytes);
-    if (operation->awaits_result)
-        return 0;
-    status = uses_given ? hand_over(device_port, given, device_port->stream) : 0;
-    return status < 0 ? status : follow_other_gpus(channel->port, device_port);
+    /* A gate counts the ticks of one staged round, and may touch its buffers until the last. */
+    if (is_gated)
+        operation->call.flags |= DESCRIPTOR_STAGED;
+    if (!operation->awaits_result && uses_given)
+        status = hand_over(device_port, given, device_port->stream);
+    if (status == 0 && !operation->awaits_result)
+        status = follow_other_gpus(channel->port, device_port);
+    return status;
 }
 
 static bool is_next_slot_taken(const struct channel *channel) {
@@ -160,6 +205,22 @@ static void take_slot(struct channel *channel, struct stream_operation *operatio
     port->last_done[operation->note.slot] = part->last_done;
 }
 
+static int enqueue_gated(const struct gate *gate, const struct stream_operation *operation,
+                         struct gate_parameters *parameters, const struct nccl_call *nccl_call,
+                         uint64_t sequence) {
+    parameters->holds_stream = operation->awaits_result;
+    parameters->slot = operation->note.slot;
+    parameters->base = operation->note.base;
+    parameters->number = sequence_number(sequence);
+    int status = operation->is_held ? enqueue_await_admission(operation) : 0;
+    if (status < 0)
+        return status;
+    return gate->communicator
+               ? nccl_engine_launch(gate, parameters, nccl_call, parameters->number,
+                                    operation->stream)
+               : ranks_engine_launch(gate, parameters, parameters->number, operation->stream);
+}
+
 /* The collective is in the channel before its work is in the stream, since enqueueing may block
  * until the earlier rounds are done. The lock keeps both in the same order for all threads. */
 static int submit_locked(struct collective *collective, const gradbus_call *call,
@@ -171,8 +232,22 @@ static int submit_locked(struct collective *collective, const gradbus_call *call
         status = prepare(collective, call, location, &operation);
     if (status == 0)
         status = await_slot(channel);
+    struct gate *gate = status == 0 ? channel->port->gate : NULL;
+    if (gate)
+        status = follow_last_call(channel, &operation);
     if (status != 0)
         return status;
+    bool is_gated = gate && descriptor_is_gated(&collective->descriptor);
+    struct gate_parameters parameters;
+    struct nccl_call nccl_call;
+    if (is_gated && gate->communicator) {
+        status = nccl_engine_plan(gate, collective, &parameters, &nccl_call);
+        if (status < 0)
+            return status;
+    } else if (is_gated) {
+        peer_blocks_update(gate->peer_blocks, operation.stream);
+        ranks_engine_plan(gate, gate->peer_blocks, collective, &parameters);
+    }
     location->refusal = REFUSAL_NONE;
     take_slot(channel, &operation, &collective->stream);
     collective->stream.is_holdable = call->flags || call->request;
@@ -184,8 +259,16 @@ static int submit_locked(struct collective *collective, const gradbus_call *call
         memcpy(record, collective, offsetof(struct collective, status));
         collective = record;
     }
+    /* Once NCCL has a call, only an abort takes it back. A caller that blocks can wait for the
+     * match first, so that a mismatch leaves the group working. */
+    bool awaits_match = is_gated && gate->communicator && !collective->stream.is_holdable;
+    collective->stream.is_deferred = awaits_match;
     progress_submit(channel, collective);
-    status = enqueue_stream_operation(&operation);
+    if (awaits_match && !progress_await_match(channel, collective))
+        return 0;
+    status = is_gated
+                 ? enqueue_gated(gate, &operation, &parameters, &nccl_call, collective->sequence)
+                 : enqueue_stream_operation(&operation);
     return status < 0
                ? group_report_failure(channel->group, group_fail_here(channel->group, status))
                : 0;
@@ -194,11 +277,8 @@ static int submit_locked(struct collective *collective, const gradbus_call *call
 int gpu_submit(struct collective *collective, const gradbus_call *call,
                struct gpu_location *location) {
     struct channel *channel = collective->channel;
-    int status = find_gpu(call->flags & GRADBUS_CALL_STREAM ? call->stream : NULL, &location->gpu);
-    if (status < 0)
-        return status;
     pthread_mutex_lock(&channel->gpu_lock);
-    status = submit_locked(collective, call, location);
+    int status = submit_locked(collective, call, location);
     pthread_mutex_unlock(&channel->gpu_lock);
     return status;
 }
@@ -243,20 +323,31 @@ static int sync_channel(struct channel *channel, const struct device_port *devic
     return status;
 }
 
+/* A graph can wait only for calls that are in it. Transfers never are. */
+static int sync_in_capture(const struct channel *channel, CUstream stream) {
+    bool has_calls;
+    int status = capture_await_calls(channel->port, stream, &has_calls);
+    return status < 0 || has_calls || channel->group->parent ? status : refuse_capture();
+}
+
 static int sync_with(struct channel *channel, CUstream stream, const struct gpu *gpu,
                      int (*order)(struct channel *, const struct device_port *, CUstream)) {
     int found = find_gpu(stream, &gpu);
     if (found != 0)
         return found;
-    enum refusal refusal;
+    bool is_captured = false;
     struct device_port *device_port;
     GPU_ENTER(status, gpu);
     if (status == 0)
-        status = refuse_capture(stream, &refusal);
+        status = find_capture(stream, &is_captured);
+    if (status != 0)
+        return status;
     pthread_mutex_lock(&channel->gpu_lock);
-    if (status == 0)
+    if (is_captured)
+        status = order == sync_channel ? sync_in_capture(channel, stream) : refuse_capture();
+    else
         status = port_open_device(channel, gpu, &device_port);
-    if (status == 0)
+    if (status == 0 && !is_captured)
         status = order(channel, device_port, stream);
     pthread_mutex_unlock(&channel->gpu_lock);
     return status;

@@ -1,6 +1,8 @@
 #include "libclient/gpu/port.h"
 
 #include "base/cleanup.h"
+#include "libclient/gpu/gate.h"
+#include "shm/block_offers.h"
 
 static struct signal_slot *own_slots(const struct channel *channel, const struct segment *segment) {
     return ((struct signal_page *)segment->base)->slots[channel->group->local_rank];
@@ -42,6 +44,13 @@ void gpu_close_port(struct channel *channel) {
         close_device_port(device_port);
     }
     GPU_ENTER(status, port->registered_on);
+    if (status == 0 && port->last_captured)
+        driver.cuEventDestroy(port->last_captured);
+    /* Otherwise kernels may yet use its memory, which then stays mapped for good. */
+    if (is_idle)
+        gpu_gate_abandon(channel);
+    else
+        gate_forget(port->gate);
     struct segment *segment = &channel->streams.segment;
     if (status < 0 || !is_idle ||
         driver.cuMemHostUnregister(own_slots(channel, segment)) != CUDA_SUCCESS)
@@ -63,7 +72,9 @@ static int open_port(struct channel *channel, const struct gpu *gpu) {
     struct hold *hold = calloc(1, sizeof *hold);
     struct segment segment = SEGMENT_NONE;
     status = port && hold
-                 ? segment_attach(&segment, fds.fds[0], signals_bytes(group->group_page.size))
+                 ? segment_attach(&segment, fds.fds[0],
+                                  signals_bytes(group->group_page.size) +
+                                      (group->spans_nodes ? 0 : offer_tables_bytes(group->size)))
                  : ERROR_NO_MEMORY();
     if (status == 0)
         status = DRIVER(cuMemHostRegister, own_slots(channel, &segment),

@@ -21,6 +21,11 @@ struct port {
     struct device_port *device_ports;
     const struct gpu *latest;
 
+    struct gate *gate;            /* NULL under the worker engine */
+    unsigned long long stream_id; /* of the latest call, while there is a gate */
+    CUevent last_captured;        /* after the latest call in a graph, or NULL */
+    cuuint64_t capture_id;
+
     uint32_t next_slot, next_base;
     bool has_had_requests;
     /* By slot. */

@@ -47,6 +47,8 @@ struct buffers {
      * the list takes both this lock and `lock`. */
     pthread_mutex_t gpu_lock;
     struct list gpu_mappings;
+    uint64_t last_gpu_serial;
+    _Atomic uint64_t gpu_unmappings; /* it rises after one has left the list */
 };
 
 void buffers_init(struct buffers *buffers, struct connection *connection);

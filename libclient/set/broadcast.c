@@ -40,6 +40,7 @@ static int broadcast(gradbus_set *set, int root, const gradbus_call *call) {
 }
 
 int gradbus_set_broadcast(gradbus_set *set, int root, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = set_begin(set, given, &call);
     return status < 0 ? status : set_end(set, "set_broadcast", broadcast(set, root, &call));

@@ -230,6 +230,7 @@ static int commit(gradbus_set *set, const gradbus_call *call) {
 }
 
 int gradbus_set_commit(gradbus_set *set, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = set_begin(set, given, &call);
     call.flags = 0;

@@ -125,6 +125,7 @@ static int spread(const struct fetch_request *request, const gradbus_fetch *fetc
 
 int gradbus_set_fetch(gradbus_set *set, const gradbus_fetch *fetches, size_t count, uint32_t flags,
                       const gradbus_call *given) {
+    SITE_SCOPE();
     struct fetch_request request = {set, fetches, count, flags & GRADBUS_FETCH_JOINED};
     int status = set_read_call(set, given, &request.call);
     if (status < 0)

@@ -100,10 +100,12 @@ static int call_shaped(gradbus_set *set, const char *input, const char *output,
 
 int gradbus_set_allgather(gradbus_set *set, const char *input, const char *output,
                           const gradbus_call *call) {
+    SITE_SCOPE();
     return call_shaped(set, input, output, (struct arguments){KIND_ALLGATHER}, call);
 }
 
 int gradbus_set_reduce_scatter(gradbus_set *set, const char *input, const char *output,
                                gradbus_op op, const gradbus_call *call) {
+    SITE_SCOPE();
     return call_shaped(set, input, output, (struct arguments){KIND_REDUCE_SCATTER, .op = op}, call);
 }

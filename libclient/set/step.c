@@ -95,10 +95,12 @@ static int mark_by_name(gradbus_set *set, const char *name, bool is_unused,
 }
 
 FLATTEN int gradbus_set_ready(gradbus_set *set, const char *name, const gradbus_call *call) {
+    SITE_SCOPE();
     return mark_by_name(set, name, false, call);
 }
 
 int gradbus_set_skip(gradbus_set *set, const char *name, const gradbus_call *call) {
+    SITE_SCOPE();
     return mark_by_name(set, name, true, call);
 }
 
@@ -143,6 +145,7 @@ static int wait_for_tensor(gradbus_set *set, const char *name, const gradbus_cal
 }
 
 int gradbus_set_wait(gradbus_set *set, const char *name, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = set_begin(set, given, &call);
     return status < 0 ? status : set_end(set, "set_wait", wait_for_tensor(set, name, &call));
@@ -185,6 +188,7 @@ static int finish(gradbus_set *set, const gradbus_call *call) {
 }
 
 int gradbus_set_finish(gradbus_set *set, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = set_begin(set, given, &call);
     return status < 0 ? status : set_end(set, "set_finish", finish(set, &call));

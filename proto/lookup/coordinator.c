@@ -10,6 +10,7 @@
 
 #include "base/parse.h"
 #include "base/text.h"
+#include "proto/cluster_request.h"
 
 enum { MOST_IPS = 16, IPV4_AT = 12 };
 
@@ -92,6 +93,8 @@ static bool is_its_host(const char *name, const struct daemon_info *info) {
 }
 
 static bool is_its_coordinator(const char *asked, const struct daemon_info *info) {
+    if (cluster_request_is_for_etcd(asked) || cluster_request_is_for_etcd(info->coordinator_host))
+        return cluster_requests_share_etcd(asked, info->coordinator_host);
     const char *colon = strrchr(asked, ':');
     int64_t port;
     if (!colon || parse_integer("", colon + 1, 1, UINT16_MAX, &port) < 0 ||
@@ -109,11 +112,12 @@ int coordinator_check(const char *asked, const char *address, const struct daemo
     if (!*asked || (*host && is_its_coordinator(asked, info)))
         return 0;
     struct text its = {0};
-    if (*host)
+    if (cluster_request_is_for_etcd(host))
+        text_append(&its, "the cluster %s", host);
+    else if (*host)
         text_append(&its, strchr(host, ':') ? "that of [%s]:%u" : "that of %s:%u", host,
                     info->coordinator_port);
-    return ERROR(
-        GRADBUS_EINVAL,
-        "the job asks for the cluster of the coordinator %s, but the daemon at %s is in %s", asked,
-        address, *host ? its.chars : "no cluster");
+    return ERROR(GRADBUS_EINVAL, "the job asks for the cluster %s%s, but the daemon at %s is in %s",
+                 cluster_request_is_for_etcd(asked) ? "" : "of the coordinator ", asked, address,
+                 *host ? its.chars : "no cluster");
 }

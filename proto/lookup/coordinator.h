@@ -3,6 +3,6 @@
 
 #include "proto/daemon_info.h"
 
-/* `asked` is HOST:PORT, or empty if any daemon will do. A failure says what the daemon at `address`
- * belongs to, and leaves the advice to the caller. It may look names up. */
+/* `asked` is as in cluster_request.h, or empty if any daemon will do. A failure says what the
+ * daemon at `address` belongs to, and leaves the advice to the caller. It may look names up. */
 int coordinator_check(const char *asked, const char *address, const struct daemon_info *info);

@@ -4,11 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/cleanup.h"
 #include "base/version.h"
 #include "proto/socket.h"
 
 int greeting_exchange(int socket, const char *address, const char *job, uint64_t timeout_ns,
-                      pid_t *pid, struct daemon_info *info) {
+                      pid_t *pid, struct daemon_info *info, int *exit_pipe) {
     struct wire_hello hello = {WIRE_MAGIC, WIRE_VERSION, WIRE_VERSION, ""};
     snprintf(hello.job, sizeof hello.job, "%s", job);
     /* A daemon that refuses outright has closed already, but left its reason to be read. */
@@ -17,7 +18,8 @@ int greeting_exchange(int socket, const char *address, const char *job, uint64_t
         return ERROR(GRADBUS_ETIMEOUT, "the daemon at %s did not answer in %g s; is it stopped?",
                      address, ns_to_seconds(timeout_ns));
     struct wire_welcome welcome = {0};
-    ssize_t bytes = wire_receive(socket, &welcome, sizeof welcome, NULL);
+    CLEANUP_FDS struct wire_fds fds = {.fds = {-1}};
+    ssize_t bytes = wire_receive(socket, &welcome, sizeof welcome, &fds);
     if (bytes <= 0)
         return ERROR(GRADBUS_EDAEMON_LOST, "the daemon at %s closed the connection", address);
     if ((size_t)bytes < sizeof welcome || welcome.magic != WIRE_MAGIC)
@@ -33,6 +35,8 @@ int greeting_exchange(int socket, const char *address, const char *job, uint64_t
         return ERROR(welcome.status, "the daemon at %s refused: %.*s", address,
                      (int)sizeof welcome.text, welcome.text);
     *pid = welcome.pid;
+    if (exit_pipe)
+        *exit_pipe = fd_take(&fds.fds[0]);
     memcpy(info, welcome.text, sizeof *info);
     info->coordinator_host[COORDINATOR_HOST_BYTES - 1] = '\0';
     return 0;

@@ -12,6 +12,7 @@
 #include "base/hash.h"
 #include "base/parse.h"
 #include "base/rank_set.h"
+#include "proto/cluster_request.h"
 
 enum { MOST_MARKS = 5 };
 
@@ -123,10 +124,11 @@ static bool name_after_marks(char job[static NAME_BYTES], const struct launcher 
     return is_marked;
 }
 
-/* On several machines, MPICH's ranks have only the coordinator's address in common. */
+/* On several machines, MPICH's ranks have only their cluster in common. */
 static void name_unmarked_pmi(char job[static NAME_BYTES], const struct launcher *launcher) {
-    const char *coordinator = environment_text("GRADBUS_COORDINATOR");
-    if (coordinator && extent_of(launcher) != EXTENT_ONE_MACHINE)
+    char coordinator[ERROR_TEXT_BYTES] = "";
+    cluster_request_read_environment(coordinator, sizeof coordinator);
+    if (*coordinator && extent_of(launcher) != EXTENT_ONE_MACHINE)
         snprintf(job, NAME_BYTES, "pmi-%016" PRIx64, hash_text(HASH_SEED, coordinator));
     else
         name_after_process(job, "pmi", find_pmi_server());

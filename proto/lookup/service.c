@@ -5,6 +5,7 @@
 #include "base/cleanup.h"
 #include "base/environment.h"
 #include "base/text.h"
+#include "proto/cluster_request.h"
 #include "proto/lookup/coordinator.h"
 #include "proto/lookup/greeting.h"
 #include "proto/lookup/installation.h"
@@ -28,7 +29,7 @@ int service_ask(struct service *service, uint64_t timeout_ns) {
     pid_t pid;
     service->info = (struct daemon_info){0};
     return greeting_exchange(fd, service->address, "", MAX(timeout_ns, LEAST_PATIENCE_NS), &pid,
-                             &service->info);
+                             &service->info, NULL);
 }
 
 static int await(struct service *service, uint64_t timeout_ns) {
@@ -91,10 +92,10 @@ int service_choose(const struct service_request *request, struct service *servic
         return status;
     if (can_join_cluster)
         return SERVICE_NONE;
-    return ERROR(GRADBUS_EINVAL,
-                 "%s; set GRADBUS_KEY_FILE, so that a daemon of the job's own can join, or unset "
-                 "GRADBUS_COORDINATOR",
-                 error_text());
+    return ERROR(
+        GRADBUS_EINVAL,
+        "%s; set GRADBUS_KEY_FILE, so that a daemon of the job's own can join, or unset %s",
+        error_text(), cluster_request_variable(request->coordinator));
 }
 
 int service_of_environment(struct service *service) {

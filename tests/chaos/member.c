@@ -94,12 +94,13 @@ static double element(uint64_t numbers, size_t index) {
     return (double)(numbers * (1 + index % PERIOD));
 }
 
+/* A version's second result may have gradients of its first, since only one of the two goes on. */
 static void record_fate(struct member *member, uint64_t number, uint64_t fate) {
     uint64_t earlier = 0;
     atomic_compare_exchange_strong(&member->victim->shared->tickets[number].fate, &earlier, fate);
     REQUIRE_THAT(earlier == 0 || earlier == fate, "gradient %" PRIu64 " %s", number,
                  earlier == REFUSED || fate == REFUSED ? "was both refused and counted"
-                                                       : "went into two different models");
+                                                       : "was added to two different models");
 }
 
 static void contribute(struct member *member) {
@@ -183,7 +184,7 @@ static void apply(struct member *member, const gradbus_receipt *receipt) {
     for (size_t index = 0; index < count; index++)
         hash = random_mix(hash, numbers[index]) | 1;
     for (size_t index = 0; index < count; index++)
-        record_fate(member, numbers[index], hash);
+        record_fate(member, numbers[index], before);
     set_model(&member->model, receipt->version, hash);
     note_succession(member, before);
     if (!member->model.origin.first_ticket)

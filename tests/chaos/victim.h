@@ -23,7 +23,7 @@ struct shared_state {
     /* One for each gradient. */
     struct ticket {
         _Atomic uint64_t is_offered;
-        _Atomic uint64_t fate; /* the hash of the model that the gradient went into, or REFUSED */
+        _Atomic uint64_t fate; /* the hash of the model that it was added to, or REFUSED */
     } tickets[TICKETS];
     /* Which model followed a model, and which process saw that first. */
     struct succession {

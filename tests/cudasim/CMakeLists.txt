@@ -3,9 +3,10 @@ get_directory_property(options COMPILE_OPTIONS)
 list(TRANSFORM options REPLACE "^-W(strict|missing)-prototypes$" "$<$<COMPILE_LANGUAGE:C>:\\0>")
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
 
-add_library(cudasim SHARED access.c allocation.c call.c callback.c context.c copy.c device.c
-            error_names.c event.c extension.c handle.c host.c ipc.c kernels.cc memory.c module.c
-            pointer.c queue.c settings.c space.c stream.c value.c violation.c virtual.c)
+add_library(cudasim SHARED access.c allocation.c call.c callback.c capture.c context.c copy.c
+            device.c error_names.c event.c extension.c graph.c handle.c host.c ipc.c kernels.cc
+            memory.c module.c pointer.c queue.c settings.c space.c stream.c value.c violation.c
+            virtual.c)
 set_source_files_properties(kernels.cc PROPERTIES COMPILE_OPTIONS
                             "-std=gnu++17;-O2;-fno-exceptions;-fno-rtti")
 # A kernel reads thread-local state at every access.

@@ -6,6 +6,7 @@
 
 #include "tests/cudasim/call.h"
 #include "tests/cudasim/kernels.h"
+#include "tests/cudasim/settings.h"
 
 static _Thread_local struct footprint *running;
 
@@ -111,5 +112,10 @@ void *sim_kernel_access(uintptr_t address, size_t bytes, bool writes) {
     if (!range || address & (bytes - 1) || address - range->start >= range->bytes ||
         address - range->start + bytes > range->bytes)
         range = running->recent[writes][slot] = check_kernel(address, bytes, writes);
+    if (writes && settings.peers == PEERS_FAULTY && range->memory &&
+        range->memory->device != running->context->device) {
+        static _Thread_local max_align_t nowhere;
+        return &nowhere;
+    }
     return range->contents + (address - range->start);
 }

@@ -1,6 +1,7 @@
 #include "tests/cudasim/context.h"
 
 #include "tests/cudasim/call.h"
+#include "tests/cudasim/capture.h"
 #include "tests/cudasim/device.h"
 #include "tests/cudasim/settings.h"
 #include "tests/cudasim/stream.h"
@@ -103,6 +104,7 @@ CUresult cuCtxGetDevice(CUdevice *device) {
 
 CUresult cuCtxSynchronize(void) {
     ENTER();
+    capture_check_none(context_current());
     streams_drain(context_current());
     return sticky_error;
 }

@@ -78,6 +78,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
     struct side destination = side_at(to, stream->handle.context);
     struct side source = side_at(from, stream->handle.context);
     bool is_synchronous = !destination.context || (is_on_host(to) && is_on_host(from));
+    CHECK(!stream->capture || (source.context && !is_synchronous),
+          "capturing a copy that the host takes part in is not simulated");
     struct moment done = push_copy(stream, destination, source, bytes);
     if (is_synchronous)
         moment_await(done);

@@ -11,7 +11,7 @@ bool device_exists(CUdevice device) {
 }
 
 bool device_reaches(CUdevice device, CUdevice owner) {
-    return device == owner || settings.peers == PEERS_ALL ||
+    return device == owner || settings.peers == PEERS_ALL || settings.peers == PEERS_FAULTY ||
            (settings.peers == PEERS_ONE_WAY &&
             settings.physical[device] < settings.physical[owner]);
 }
@@ -81,6 +81,9 @@ CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice device, CUdevice peer) 
 }
 
 static int attribute_value(CUdevice_attribute attribute) {
+    enum { MPS_ENABLED = 133 }; /* older headers lack it */
+    if ((int)attribute == MPS_ENABLED)
+        return settings.has_mps;
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
@@ -98,7 +101,7 @@ static int attribute_value(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
         return 1;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-        return 2;
+        return (int)setting_number("CUDASIM_MULTIPROCESSORS", 2, 1024);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
         return 9;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE:

@@ -2,11 +2,12 @@
 #include <stdlib.h>
 
 #include "tests/cudasim/call.h"
-#include "tests/cudasim/stream.h"
+#include "tests/cudasim/capture.h"
 
 struct event {
     struct handle handle;
     struct moment record;
+    struct capture_mark mark; /* in place of that, if it was recorded in a capture */
 };
 
 static struct event *event_get(CUevent value) {
@@ -36,19 +37,30 @@ CUresult cuEventRecord(CUevent value, CUstream stream_value) {
     struct stream *stream = stream_for_work(stream_value);
     CHECK(event_get(value)->handle.context == stream->handle.context,
           "the event and the stream belong to different contexts");
+    if (stream->capture) {
+        event_get(value)->mark = capture_mark(stream);
+        return CUDA_SUCCESS;
+    }
     struct moment record = stream_push(stream, record_new(sizeof(struct work)));
     event_get(value)->record = record;
+    event_get(value)->mark = (struct capture_mark){0};
     return sticky_error;
+}
+
+static struct moment record_of(CUevent value) {
+    CHECK(!event_get(value)->mark.capture_id, "the event was recorded in a capture");
+    capture_check_unsafe_call();
+    return event_get(value)->record;
 }
 
 CUresult cuEventQuery(CUevent value) {
     ENTER();
-    return moment_has_passed(event_get(value)->record) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    return moment_has_passed(record_of(value)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent value) {
     ENTER();
-    moment_await(event_get(value)->record);
+    moment_await(record_of(value));
     return sticky_error;
 }
 
@@ -56,6 +68,10 @@ CUresult cuStreamWaitEvent(CUstream stream_value, CUevent value, unsigned flags)
     ENTER();
     struct stream *stream = stream_for_work(stream_value);
     CHECK(flags == 0, "flags must be 0");
-    stream_push_after(stream, event_get(value)->record, record_new(sizeof(struct work)));
+    const struct event *event = event_get(value);
+    if (stream->capture || event->mark.capture_id)
+        capture_await(stream, event->mark);
+    else
+        stream_push_after(stream, event->record, record_new(sizeof(struct work)));
     return sticky_error;
 }

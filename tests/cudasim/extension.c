@@ -57,6 +57,10 @@ static void check_stream(struct context *context, CUstream value) {
     stream_of(context, value);
 }
 
+static bool is_capturing(struct context *context, CUstream value) {
+    return stream_of(context, value)->capture;
+}
+
 static void run_callback(struct work *work) {
     const struct callback *callback = CONTAINER_OF(work, struct callback, work);
     callback->run(callback->argument);
@@ -91,5 +95,6 @@ const struct extension cudasim_extension = {
     .physical_gpu = physical_gpu,
     .locate = locate,
     .check_stream = check_stream,
+    .is_capturing = is_capturing,
     .enqueue = enqueue,
 };

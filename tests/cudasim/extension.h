@@ -24,8 +24,9 @@ struct extension {
     void *(*locate)(const struct context *context, const void *address, size_t bytes, bool writes);
     /* A default stream stands for that of `context`, whichever is current. */
     void (*check_stream)(struct context *context, CUstream stream);
+    bool (*is_capturing)(struct context *context, CUstream stream);
     /* Calls `run` after the work that the streams have, and before any that they get later. A
-     * sticky error drops the call. May let go of the lock. */
+     * sticky error drops the call. In a capture, each replay calls it. May let go of the lock. */
     void (*enqueue)(struct context *context, const CUstream *streams, size_t count,
                     void (*run)(void *argument), void *argument);
 };

@@ -30,8 +30,13 @@ void handle_close(struct handle *handle) {
 
 struct handle *handle_get(const void *value, enum handle_kind kind) {
     static const char *const names[] = {
-        [HANDLE_STREAM] = "stream",     [HANDLE_EVENT] = "event", [HANDLE_MODULE] = "module",
-        [HANDLE_FUNCTION] = "function", [HANDLE_GRAPH] = "graph", [HANDLE_MEMORY] = "memory handle",
+        [HANDLE_STREAM] = "stream",
+        [HANDLE_EVENT] = "event",
+        [HANDLE_MODULE] = "module",
+        [HANDLE_FUNCTION] = "function",
+        [HANDLE_GRAPH] = "graph",
+        [HANDLE_MEMORY] = "memory handle",
+        [HANDLE_EXECUTABLE] = "executable graph",
     };
     struct handle key = {.serial = (uintptr_t)value ^ VALUE_TAG};
     struct handle **node = tfind(&key, &handles, compare);

@@ -10,6 +10,7 @@ enum handle_kind {
     HANDLE_MODULE,
     HANDLE_FUNCTION,
     HANDLE_GRAPH,
+    HANDLE_EXECUTABLE,
     HANDLE_MEMORY,
 };
 

@@ -4,7 +4,7 @@
 
 #include "tests/cudasim/access.h"
 #include "tests/cudasim/call.h"
-#include "tests/cudasim/stream.h"
+#include "tests/cudasim/capture.h"
 
 static struct range *alias_new(struct range model) {
     size_t skew = model.start % (size_t)getpagesize();
@@ -19,6 +19,7 @@ static struct range *alias_new(struct range model) {
 CUresult cuMemHostRegister(void *start, size_t bytes, unsigned flags) {
     ENTER();
     struct context *context = context_current();
+    capture_check_unsafe_call();
     if (flags & ~(unsigned)(CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))
         return CUDA_ERROR_NOT_SUPPORTED;
     if (bytes == 0 || space_is_device_address((uintptr_t)start) || !host_is_mapped(start, bytes))

@@ -1,4 +1,5 @@
 /* Modules and launches. Whatever the image holds, the kernels are those of kernels.h. */
+#include <setjmp.h>
 #include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,12 +21,12 @@ struct module {
 struct function {
     struct handle handle;
     struct list link;
-    sim_kernel *kernel;
+    const struct sim_kernel *kernel;
 };
 
 struct launch {
     struct work work;
-    sim_kernel *kernel;
+    const struct sim_kernel *kernel;
     uint32_t blocks, threads_per_block;
     CUresult fault;
     alignas(max_align_t) char parameter[];
@@ -66,7 +67,7 @@ CUresult cuModuleUnload(CUmodule value) {
 CUresult cuModuleGetFunction(CUfunction *value, CUmodule module_value, const char *name) {
     ENTER();
     struct module *module = module_get(module_value);
-    sim_kernel *kernel = sim_kernel_find(name);
+    const struct sim_kernel *kernel = sim_kernel_find(name);
     if (!kernel)
         return CUDA_ERROR_NOT_FOUND;
     struct function *function = record_new(sizeof *function);
@@ -88,6 +89,18 @@ static void stall(void) {
         nap(STALL_NAP_US);
 }
 
+static _Thread_local jmp_buf kernel_end;
+
+void sim_kernel_nap(uint32_t looks) {
+    enum { LONGEST_NAP_US = 100 };
+    pthread_mutex_lock(&sim_lock);
+    nap(MIN(looks, (uint32_t)LONGEST_NAP_US));
+    bool has_faulted = sticky_error != CUDA_SUCCESS;
+    pthread_mutex_unlock(&sim_lock);
+    if (has_faulted)
+        longjmp(kernel_end, 1);
+}
+
 static void run_launch(struct work *work) {
     const struct launch *launch = CONTAINER_OF(work, struct launch, work);
     if (is_stalled())
@@ -97,7 +110,8 @@ static void run_launch(struct work *work) {
     if (sticky_error)
         return;
     pthread_mutex_unlock(&sim_lock);
-    launch->kernel(launch->parameter, launch->blocks, launch->threads_per_block);
+    if (!setjmp(kernel_end))
+        launch->kernel->run(launch->parameter, launch->blocks, launch->threads_per_block);
     pthread_mutex_lock(&sim_lock);
 }
 
@@ -116,9 +130,9 @@ CUresult cuLaunchKernel(CUfunction value, unsigned grid_x, unsigned grid_y, unsi
     CHECK(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && shared_bytes == 0 &&
               parameters && !extra,
           "only one dimension, no shared memory and a list of parameters are simulated");
-    struct launch *launch = record_new(sizeof *launch + sim_kernel_parameter_bytes);
+    struct launch *launch = record_new(sizeof *launch + function->kernel->parameter_bytes);
     *launch = (struct launch){{.run = run_launch}, function->kernel, grid_x, block_x, call.result};
-    memcpy(launch->parameter, parameters[0], sim_kernel_parameter_bytes);
+    memcpy(launch->parameter, parameters[0], function->kernel->parameter_bytes);
     stream_push(stream, &launch->work);
     return sticky_error;
 }

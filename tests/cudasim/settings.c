@@ -47,6 +47,8 @@ static enum peers read_peers(void) {
         return PEERS_ALL;
     if (strcmp(text, "none") == 0)
         return PEERS_NONE;
+    if (strcmp(text, "faulty") == 0)
+        return PEERS_FAULTY;
     CHECK(strcmp(text, "oneway") == 0, "CUDASIM_PEERS cannot be \"%s\"", text);
     return PEERS_ONE_WAY;
 }
@@ -65,6 +67,7 @@ void settings_read(void) {
     read_visible();
     settings.peers = read_peers();
     settings.has_vmm = setting_number("CUDASIM_VMM", 1, 1);
+    settings.has_mps = setting_number("CUDASIM_MPS", 0, 1);
     settings.memory_bytes = setting_number("CUDASIM_MEMORY", 4 * GIB, INT64_MAX);
     settings.seed = setting_number("CUDASIM_SEED", 1, UINT64_MAX);
     settings.delay_us = setting_number("CUDASIM_DELAY_US", 200, UINT32_MAX);

@@ -8,13 +8,13 @@
 
 enum { MOST_GPUS = 16, MOST_QUEUES = 64, NAME_BYTES = 64 };
 
-enum peers { PEERS_ALL, PEERS_NONE, PEERS_ONE_WAY };
+enum peers { PEERS_ALL, PEERS_NONE, PEERS_ONE_WAY, PEERS_FAULTY };
 
 struct settings {
     int visible_count;
     int physical[MOST_GPUS]; /* by ordinal */
     enum peers peers;
-    bool has_vmm;
+    bool has_vmm, has_mps;
     uint64_t memory_bytes, seed, delay_us, queue_depth;
     uint64_t queues; /* 0 for one to each stream */
 

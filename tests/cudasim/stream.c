@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "tests/cudasim/call.h"
+#include "tests/cudasim/capture.h"
 #include "tests/cudasim/settings.h"
 
 static struct stream_set {
@@ -22,7 +23,7 @@ static struct queue *next_queue(struct stream_set *set, const struct context *co
     return *queue;
 }
 
-static struct stream *stream_new(struct context *context, enum stream_kind kind) {
+struct stream *stream_create(struct context *context, enum stream_kind kind) {
     struct stream_set *set = &sets[context->device];
     struct stream *stream = set->first;
     while (stream && !(stream->is_destroyed && moment_has_passed(stream->last)))
@@ -52,7 +53,7 @@ static struct stream *stream_get(CUstream value) {
     struct stream **stream =
         is_legacy ? &sets[context->device].legacy : &per_thread[context->device];
     if (!*stream)
-        *stream = stream_new(context, is_legacy ? STREAM_LEGACY : STREAM_BLOCKING);
+        *stream = stream_create(context, is_legacy ? STREAM_LEGACY : STREAM_BLOCKING);
     return *stream;
 }
 
@@ -68,12 +69,12 @@ static bool follows(const struct stream *stream, const struct stream *other) {
 
 static bool meets_capture(const struct stream *stream) {
     for (const struct stream *other = first_sibling(stream); other; other = other->next)
-        if (other->is_capturing && follows(stream, other))
+        if (other->capture && follows(stream, other))
             return true;
     return false;
 }
 
-static struct stream *stream_outside_capture(CUstream value) {
+struct stream *stream_outside_capture(CUstream value) {
     struct stream *stream = stream_get(value);
     CHECK(!meets_capture(stream), "the stream is capturing, or must wait for one that is");
     return stream;
@@ -81,11 +82,16 @@ static struct stream *stream_outside_capture(CUstream value) {
 
 struct stream *stream_for_work(CUstream value) {
     context_current();
-    return stream_outside_capture(value);
+    struct stream *stream = stream_get(value);
+    return stream->capture ? stream : stream_outside_capture(value);
 }
 
 struct moment stream_push_after(struct stream *stream, struct moment prerequisite,
                                 struct work *work) {
+    if (stream->capture) {
+        capture_add(stream, work);
+        return (struct moment){0};
+    }
     queue_await_room(stream->queue);
     queue_push_wait(stream->queue, prerequisite);
     for (const struct stream *other = first_sibling(stream); other; other = other->next)
@@ -114,7 +120,7 @@ static void drain(const struct context *context, const struct stream *stream) {
 
 void streams_drain(const struct context *context) {
     for (const struct stream *stream = sets[context->device].first; stream; stream = stream->next)
-        CHECK(!stream->is_capturing, "the context is synchronised while a stream is capturing");
+        CHECK(!stream->capture, "the context is synchronised while a stream is capturing");
     drain(context, NULL);
 }
 
@@ -122,8 +128,8 @@ CUresult cuStreamCreate(CUstream *value, unsigned flags) {
     ENTER();
     struct context *context = context_current();
     CHECK(flags <= CU_STREAM_NON_BLOCKING, "the flags are unknown");
-    *value =
-        handle_value(&stream_new(context, flags ? STREAM_NON_BLOCKING : STREAM_BLOCKING)->handle);
+    *value = handle_value(
+        &stream_create(context, flags ? STREAM_NON_BLOCKING : STREAM_BLOCKING)->handle);
     return CUDA_SUCCESS;
 }
 
@@ -131,9 +137,15 @@ CUresult cuStreamDestroy(CUstream value) {
     ENTER();
     CHECK(!is_default(value), "a default stream cannot be destroyed");
     struct stream *stream = stream_get(value);
+    CHECK(!stream->capture, "the stream is capturing");
     handle_close(&stream->handle);
     stream->is_destroyed = true;
-    stream->is_capturing = false;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream value, unsigned long long *id) {
+    ENTER();
+    *id = stream_get(value)->handle.serial;
     return CUDA_SUCCESS;
 }
 
@@ -148,6 +160,7 @@ CUresult cuStreamGetCtx(CUstream value, CUcontext *context) {
 CUresult cuStreamQuery(CUstream value) {
     ENTER();
     const struct stream *stream = stream_outside_capture(value);
+    capture_check_unsafe_call();
     for (const struct stream *other = first_sibling(stream); other; other = other->next)
         if (covers(stream, other) && !moment_has_passed(other->last))
             return CUDA_ERROR_NOT_READY;
@@ -157,6 +170,7 @@ CUresult cuStreamQuery(CUstream value) {
 CUresult cuStreamSynchronize(CUstream value) {
     ENTER();
     const struct stream *stream = stream_outside_capture(value);
+    capture_check_unsafe_call();
     drain(stream->handle.context, stream);
     return sticky_error;
 }
@@ -168,33 +182,6 @@ CUresult cuStreamIsCapturing(CUstream value, CUstreamCaptureStatus *status) {
     const struct stream *stream = stream_get(value);
     if (stream->kind == STREAM_LEGACY && meets_capture(stream))
         return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
-    *status =
-        stream->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamBeginCapture(CUstream value, __attribute__((unused)) CUstreamCaptureMode mode) {
-    ENTER();
-    struct stream *stream = stream_outside_capture(value);
-    CHECK(stream->kind != STREAM_LEGACY, "the legacy stream cannot capture");
-    stream->is_capturing = true;
-    return CUDA_SUCCESS;
-}
-
-/* Nothing may be captured, so a graph is only a handle. */
-CUresult cuStreamEndCapture(CUstream value, CUgraph *graph) {
-    ENTER();
-    struct stream *stream = stream_get(value);
-    CHECK(stream->is_capturing, "the stream is not capturing");
-    stream->is_capturing = false;
-    *graph = handle_open(record_new(sizeof(struct handle)), HANDLE_GRAPH, NULL);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphDestroy(CUgraph graph) {
-    ENTER();
-    struct handle *handle = handle_get(graph, HANDLE_GRAPH);
-    handle_close(handle);
-    free(handle);
+    *status = stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }

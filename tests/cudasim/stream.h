@@ -10,15 +10,20 @@ struct stream {
     struct handle handle;
     struct stream *next; /* in its context */
     enum stream_kind kind;
-    bool is_destroyed, is_capturing;
+    bool is_destroyed;
+    struct capture *capture; /* that it is in, or null */
+    uint32_t lane;           /* there */
     struct queue *queue;
     struct moment last;
 };
 
-/* The stream that a call puts work on. That needs a current context, and no capture. */
+struct stream *stream_create(struct context *context, enum stream_kind kind);
+/* A violation if it is capturing, or must wait for a stream that is. */
+struct stream *stream_outside_capture(CUstream value);
+/* The stream that a call puts work on. That needs a current context. */
 struct stream *stream_for_work(CUstream value);
 /* Takes the work, which runs after the stream's earlier work and after `prerequisite`. May let go
- * of the lock. */
+ * of the lock. In a capture, it only adds the work to the graph. */
 struct moment stream_push_after(struct stream *stream, struct moment prerequisite,
                                 struct work *work);
 

@@ -456,13 +456,45 @@ static void word_in_managed_memory(bool is_illegal) {
     OK(cuStreamWriteValue32(NULL, is_illegal ? managed : allocate(4), 1, 0));
 }
 
-static void work_on_capturing_stream(bool is_illegal) {
+static void wait_for_capturing_stream(bool is_illegal) {
     start();
     CUstream stream = stream_new(CU_STREAM_NON_BLOCKING);
     CUgraph graph;
     OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    OK(cuEventRecord(event_new(), is_illegal ? stream : NULL));
+    OK(is_illegal ? cuStreamSynchronize(stream) : cuEventRecord(event_new(), stream));
     OK(cuStreamEndCapture(stream, &graph));
+    OK(cuGraphDestroy(graph));
+}
+
+static void unsafe_call_during_capture(bool is_illegal) {
+    start();
+    CUstream other = stream_new(CU_STREAM_NON_BLOCKING);
+    CUstreamCaptureMode mode =
+        is_illegal ? CU_STREAM_CAPTURE_MODE_THREAD_LOCAL : CU_STREAM_CAPTURE_MODE_RELAXED;
+    CUstream stream = stream_new(CU_STREAM_NON_BLOCKING);
+    CUgraph graph;
+    OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    OK(cuThreadExchangeStreamCaptureMode(&mode));
+    OK(cuStreamSynchronize(other));
+    OK(cuStreamEndCapture(stream, &graph));
+    OK(cuGraphDestroy(graph));
+}
+
+static void unjoined_branch(bool is_illegal) {
+    start();
+    CUstream trunk = stream_new(CU_STREAM_NON_BLOCKING);
+    CUstream branch = stream_new(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr byte = allocate(1);
+    CUevent event = event_new();
+    CUgraph graph;
+    OK(cuStreamBeginCapture(trunk, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    OK(cuEventRecord(event, trunk));
+    OK(cuStreamWaitEvent(branch, event, 0));
+    OK(cuMemsetD8Async(byte, 1, 1, branch));
+    OK(cuEventRecord(event, branch));
+    if (!is_illegal)
+        OK(cuStreamWaitEvent(trunk, event, 0));
+    OK(cuStreamEndCapture(trunk, &graph));
     OK(cuGraphDestroy(graph));
 }
 
@@ -533,7 +565,9 @@ static const struct misuse misuses[] = {
     MISUSE(word_at_host_address, "is a host address"),
     MISUSE(word_misaligned, "is misaligned"),
     MISUSE(word_in_managed_memory, "managed memory"),
-    MISUSE(work_on_capturing_stream, "is capturing"),
+    MISUSE(wait_for_capturing_stream, "is capturing"),
+    MISUSE(unsafe_call_during_capture, "in a mode that forbids"),
+    MISUSE(unjoined_branch, "has not been joined"),
     MISUSE(legacy_work_during_capture, "is capturing"),
 };
 

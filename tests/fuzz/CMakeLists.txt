@@ -12,8 +12,8 @@ target_compile_options(collective PRIVATE ${loads})
 target_compile_options(shm PRIVATE ${loads})
 foreach(name bootstrap/pair bootstrap/shrink bootstrap/split core/channel core/group core/pairs
         gpu/attachment internode/group_proxy internode/pipeline
-        internode/proxy_channel monitor/record monitor/recorder monitor/stall_report reduce/engine
-        reduce/engine_channel)
+        internode/proxy_channel monitor/record monitor/recorder monitor/stall_report
+        core/inquiry core/whereabouts reduce/engine reduce/engine_channel)
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/daemon/${name}.c TARGET_DIRECTORY daemon
                APPEND PROPERTY COMPILE_OPTIONS ${loads})
 endforeach()

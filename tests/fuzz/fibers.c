@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "shm/futex.h"
 #include "tests/fuzz/fake.h"
 
 enum { MOST_FIBERS = 48, WATCHES = 2 };
@@ -168,6 +169,17 @@ FAKE(int, pthread_cond_wait)(pthread_cond_t *condition, pthread_mutex_t *lock) {
 FAKE(int, pthread_cond_signal)(pthread_cond_t *condition) {
     notify(condition);
     return 0;
+}
+
+/* Only engines wait, and with no timeout. */
+WRAP(void, futex_wait)
+(_Atomic uint32_t *word, uint32_t value, UNUSED const struct timespec *timeout) {
+    if (*word == value)
+        wait_for((void *)word, NULL, 0, NEVER_NS);
+}
+
+WRAP(void, futex_wake_all)(_Atomic uint32_t *word) {
+    notify((void *)word);
 }
 
 FAKE(int, sched_yield)(void) {

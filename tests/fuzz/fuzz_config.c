@@ -19,6 +19,7 @@ static const char *const seeds[] = {
     "backing = posix\nengines = 3\nloop = epoll\ngpu-sharing = ipc\ngpu-staging = 1.5 MiB\n",
     "[cluster] # a\nnode = 'a#1' ; b\nlisten = 0.0.0.0:0\ncoordinator: head:7000\r\n"
     "Key_File = \"/a key\"\nheartbeat-limit = 2500ms\n",
+    "[cluster]\netcd = https://a:2379/, HTTPS://[::1]:1\ncluster-name = lab\nkey-file = /a key\n",
     "[users]\nhost-memory = 4G\ngpu-memory = unlimited\nconnections = 100\n"
     "[user Ada]\ngroups = 2\n[user \"nobody\"]\ngroups = 1\n[user:7]\ndescriptors = 30\n",
     "\ufeff[daemon]\nsocket\u00a0= \u201c@a\u201d\n",
@@ -85,6 +86,7 @@ static void check_accepted(const struct options *options) {
     CHECK(strcmp(again.socket, options->socket) == 0 &&
               strcmp(again.cluster.node, options->cluster.node) == 0 &&
               strcmp(again.cluster.key_file, options->cluster.key_file) == 0 &&
+              strcmp(again.cluster.etcd.urls, options->cluster.etcd.urls) == 0 &&
               strcmp(again.cluster.listen.host, options->cluster.listen.host) == 0 &&
               again.quotas.exception_count == options->quotas.exception_count,
           "this does not give the same settings:\n%s", text);

@@ -83,8 +83,8 @@ FAKE(int, shm_unlink)(UNUSED const char *name) {
 }
 
 WRAP(void, process_look)(struct process *process) {
-    *process = (struct process){process->pid, process->pid % 3 ? PROCESS_RUNNING : PROCESS_STOPPED,
-                                "trainer"};
+    *process = (struct process){process->pid,
+                                process->pid % 3 ? PROCESS_COMPUTING : PROCESS_STOPPED, "trainer"};
 }
 
 WRAP(struct memory_room, resources_machine_memory)(void) {
@@ -105,4 +105,12 @@ WRAP(uint32_t, resources_cpu_quota)(void) {
 
 WRAP(uint32_t, resources_usable_cpus)(void) {
     return 2;
+}
+
+WRAP(void, resources_find_oom_counter)(UNUSED pid_t pid, struct oom_counter *counter) {
+    *counter = (struct oom_counter){0};
+}
+
+WRAP(int, process_wait_status)(pid_t pid, UNUSED int pidfd) {
+    return pid % 3 - 1;
 }

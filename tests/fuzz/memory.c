@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/cpu.h"
+#include "shm/gpu_mailbox.h"
 #include "shm/ring.h"
 #include "shm/segment.h"
 #include "tests/fuzz/corruption.h"
@@ -20,7 +21,7 @@ struct area {
     const char *start;
     size_t bytes;
     /* Buffers stay, since the daemon may go on using one that a client has freed too early. */
-    enum area_kind { ARENA, BUFFER, STORE, CHANNEL, CONTROL } kind;
+    enum area_kind { ARENA, BUFFER, STORE, CHANNEL, PARCELS, CONTROL } kind;
 };
 
 struct memory_counts memory_counts;
@@ -56,10 +57,11 @@ WRAP(int, segment_create)
     if (status < 0)
         return status;
     add(segment->base, bytes,
-        strstr(label, "arena")     ? ARENA
-        : strstr(label, "round")   ? STORE
-        : strstr(label, "channel") ? CHANNEL
-                                   : CONTROL);
+        strstr(label, "arena")                                       ? ARENA
+        : strstr(label, "round")                                     ? STORE
+        : strstr(label, "channel")                                   ? CHANNEL
+        : strstr(label, "signals") && bytes > sizeof(struct parcels) ? PARCELS
+                                                                     : CONTROL);
     memory_counts.group_pages += strstr(label, "gradbus-group") != NULL;
     __asan_poison_memory_region(segment->base + bytes, slack_of(segment));
     return 0;
@@ -89,21 +91,22 @@ WRAP(bool, segment_prefer_huge_pages)
     return false;
 }
 
-/* The size tells whether the channel has staging for the network. */
+/* The size tells whether the channel has staging and an outbox for the network. */
 static bool is_in_staging(const struct area *channel, const char *start, size_t bytes) {
-    const struct channel_page *page = (const void *)channel->start;
-    const size_t local_rank_bytes = channel_network_bytes(1) - channel_bytes(0);
-    size_t room = channel->bytes - channel_bytes(0);
-    bool spans_nodes = room % sizeof(struct ring) != 0;
-    uint32_t local_ranks =
-        (uint32_t)(room / (spans_nodes ? local_rank_bytes : sizeof(struct ring)));
+    uint32_t local_ranks = 1;
+    while (channel_bytes(local_ranks) < channel->bytes &&
+           channel_network_bytes(local_ranks) != channel->bytes)
+        local_ranks++;
+    bool spans_nodes = channel_network_bytes(local_ranks) == channel->bytes;
     size_t slots = spans_nodes ? NETWORK_SLOTS : STAGING_SLOTS;
-    for (size_t index = 0; index < local_ranks * slots; index++)
+    for (size_t index = 0; index < (local_ranks + spans_nodes) * slots; index++)
         if (spans_nodes
                 ? holds(channel->start + channel_bytes(local_ranks) + index * NETWORK_SLOT_BYTES,
                         NETWORK_SLOT_BYTES, start, bytes)
-                : holds(page->rings[index / slots].staging[index % slots], STAGING_SLOT_BYTES,
-                        start, bytes))
+                : holds(
+                      channel->start + channel_area_offset(local_ranks, (uint32_t)(index / slots)) +
+                          offsetof(struct rank_area, staging) + index % slots * STAGING_SLOT_BYTES,
+                      STAGING_SLOT_BYTES, start, bytes))
             return true;
     return false;
 }
@@ -113,7 +116,7 @@ void memory_check(const void *start, size_t bytes) {
         return;
     for (const struct area *area = areas; area < areas + area_count; area++)
         if (holds(area->start, area->bytes, start, bytes) &&
-            (area->kind == BUFFER || area->kind == STORE ||
+            (area->kind == BUFFER || area->kind == STORE || area->kind == PARCELS ||
              (area->kind == CHANNEL && is_in_staging(area, start, bytes))))
             return;
     void *block = NULL;

@@ -6,6 +6,7 @@
 #include "daemon/core/channel.h"
 #include "shm/doorbell.h"
 #include "shm/gpu_mailbox.h"
+#include "shm/past_calls.h"
 #include "tests/fuzz/clients.h"
 #include "tests/fuzz/corruption.h"
 #include "tests/fuzz/fibers.h"
@@ -60,8 +61,11 @@ static void scribble(const struct channel *channel, uint32_t local_rank,
         [REGION_PAGE] = {map->page, 2 * sizeof(uint64_t)},
         [REGION_RING] = {&map->page->rings[local_rank], offsetof(struct ring, blocked_kind) + 4},
         [REGION_CALL] = {last, call_bytes},
-        [REGION_LANE] = {(void *)&last->lane, 5 * sizeof(uint64_t)},
+        [REGION_LANE] = {(void *)&last->lane, 7 * sizeof(uint64_t)},
         [REGION_NEXT_CALL] = {ring_entry(map, local_rank, next), sizeof *last},
+        [REGION_PAST_CALL] =
+            {&channel_area(map, local_rank)->past[sequence_number(next - 1) % PAST_CALLS],
+             sizeof(struct past_call)},
         [REGION_GROUP_PAGE] = {group_page, sizeof *group_page},
         [REGION_LOCAL_RANK] = {&group_page->local_ranks[local_rank],
                                sizeof *group_page->local_ranks},
@@ -90,6 +94,9 @@ void rank_act(uint32_t client, const struct script_step *step) {
         ring_entry(map, local_rank, last)->staged_rounds = step->value;
     } else if (step->action == RETIRE) {
         ring_entry(map, local_rank, last)->finished_ticks = fake_ticks();
+        struct descriptor call;
+        ring_entry_copy(ring_entry(map, local_rank, last), &call);
+        past_call_begin(channel_area(map, local_rank), last, &call, step->c, fake_ticks());
         map->page->rings[local_rank].retired = last + 1;
     } else if (step->action == FAIL) {
         group_page_fail(map->group_page, local_rank, -step->a, "it has given up",

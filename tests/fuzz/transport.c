@@ -50,7 +50,8 @@ static void fail(struct transport *transport, uint32_t node, int status) {
     transport->failed_node = node;
 }
 
-int transport_new(UNUSED const struct net_address *own, uint32_t own_node, uint32_t node_count,
+int transport_new(UNUSED const struct cluster_options *options,
+                  UNUSED const struct net_address *own, uint32_t own_node, uint32_t node_count,
                   struct transport **created) {
     if (own_node >= node_count)
         return ERROR(GRADBUS_EINVAL, "there is no node %u among %u", own_node, node_count);
@@ -83,6 +84,11 @@ void transport_free(struct transport *transport) {
     LIST_FOR_EACH_OF (struct transport, other, &transports)
         eventfd_write(other->fd, 1);
 }
+
+void transport_register(UNUSED struct transport *transport, UNUSED void *data,
+                        UNUSED size_t bytes) {}
+
+void transport_unregister(UNUSED struct transport *transport, UNUSED const void *data) {}
 
 const void *transport_address(const struct transport *transport, size_t *bytes) {
     *bytes = sizeof transport->serial;

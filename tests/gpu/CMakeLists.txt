@@ -3,8 +3,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 add_test(NAME kernel_machine_code
          COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/machine_code.py
-                 $<TARGET_PROPERTY:cuda_fatbin,BINARY_DIR>
-                 $<TARGET_PROPERTY:cuda_fatbin,ARCHITECTURES>)
+                 $<TARGET_PROPERTY:reduce_fatbin,BINARY_DIR>
+                 $<TARGET_PROPERTY:reduce_fatbin,ARCHITECTURES>)
 
 add_executable(test_gpu_kernels test_kernels.c)
 target_link_libraries(test_gpu_kernels PRIVATE cuda_kernels reference PkgConfig::CMOCKA)
@@ -22,24 +22,38 @@ function(gradbus_gpu_test name)
                        ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:cudasim>)
 endfunction()
 
-foreach(name accumulator collectives failure hold memory nodes streams training transfers)
+foreach(name accumulator collectives engines failure graphs hold memory nccl_engine nodes streams
+             training transfers)
   add_executable(test_gpu_${name} test_${name}.c)
   target_link_libraries(test_gpu_${name} PRIVATE gpu_fixture)
   add_dependencies(test_gpu_${name} cudasim)
   gradbus_gpu_test(gpu_${name} test_gpu_${name})
 endforeach()
 
-if(TARGET ncclsim)
-  add_dependencies(test_gpu_nodes ncclsim)
-  add_dependencies(test_gpu_training ncclsim)
-  add_dependencies(test_gpu_transfers ncclsim)
+# The same results and the same errors, when the ranks' own kernels do the work.
+foreach(name collectives failure hold streams training)
+  gradbus_gpu_test(gpu_${name}_by_ranks ${CMAKE_COMMAND} -E env GRADBUS_GPU_ENGINE=ranks
+                   $<TARGET_FILE:test_gpu_${name}>)
+endforeach()
 
-  add_executable(test_nccl_groups test_nccl_groups.c)
-  target_include_directories(test_nccl_groups SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-  target_link_libraries(test_nccl_groups PRIVATE gpu_fixture gradbus_nccl)
-  add_dependencies(test_nccl_groups cudasim)
-  gradbus_gpu_test(gpu_nccl_groups test_nccl_groups)
+if(TARGET ncclsim)
+  foreach(name collectives engines failure graphs hold nccl_engine nodes streams training transfers)
+    add_dependencies(test_gpu_${name} ncclsim)
+  endforeach()
+  foreach(name collectives failure graphs hold)
+    gradbus_gpu_test(gpu_${name}_by_nccl ${CMAKE_COMMAND} -E env GRADBUS_GPU_ENGINE=nccl
+                     $<TARGET_FILE:test_gpu_${name}>)
+  endforeach()
+
+  foreach(name nccl_graphs nccl_groups)
+    add_executable(test_${name} test_${name}.c)
+    target_include_directories(test_${name} SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+    target_link_libraries(test_${name} PRIVATE gpu_fixture gradbus_nccl)
+    add_dependencies(test_${name} cudasim)
+    gradbus_gpu_test(gpu_${name} test_${name})
+  endforeach()
 else()
+  gradbus_skipped_test(gpu_nccl_graphs "the NCCL shim's test needs nccl.h")
   gradbus_skipped_test(gpu_nccl_groups "the NCCL shim's test needs nccl.h")
 endif()
 

@@ -1,11 +1,13 @@
 #include "tests/gpu/fixture.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
+
+#include "base/error.h"
+#include "base/nccl_library.h"
 
 enum { MOST_VARIABLES = 16, EXIT_SKIPPED = 77 };
 
@@ -29,6 +31,7 @@ static void probe(void) {
 }
 
 void fixture_begin(int argc, char **argv) {
+    setenv("CUDASIM_MULTIPROCESSORS", "132", 0); /* so that kernels get all their blocks */
     machine =
         mmap(NULL, sizeof *machine, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pid_t pid = fork();
@@ -44,6 +47,10 @@ void fixture_begin(int argc, char **argv) {
     printf("GPUs: %d, the first being %s\n", machine->gpus, machine->name);
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    if (fixture_uses_nccl_engine() && nccl_library_open(&(struct nccl_library){0}) < 0) {
+        printf("skipped: %s\n", error_text());
+        exit(EXIT_SKIPPED);
+    }
 }
 
 bool fixture_is_simulated(void) {
@@ -63,9 +70,37 @@ void fixture_need_gpus(int count) {
 }
 
 void fixture_need_nccl(void) {
-    if (dlopen("libnccl.so.2", RTLD_LAZY))
+    if (nccl_library_open(&(struct nccl_library){0}) == 0)
         return;
-    SKIP("there is no NCCL");
+    SKIP("%s", error_text());
+}
+
+static bool uses_worker(void) {
+    const char *engine = getenv("GRADBUS_GPU_ENGINE");
+    return !engine || strcmp(engine, "worker") == 0;
+}
+
+bool fixture_uses_nccl_engine(void) {
+    const char *engine = getenv("GRADBUS_GPU_ENGINE");
+    return engine && strcmp(engine, "nccl") == 0;
+}
+
+void fixture_need_recoverable_mismatch(void) {
+    if (fixture_uses_nccl_engine())
+        SKIP("under the nccl engine, a mismatch of calls that do not block fails the group");
+}
+
+void fixture_need_worker(const char *why) {
+    if (uses_worker())
+        return;
+    SKIP("only the worker engine %s", why);
+}
+
+int fixture_call_number(int nth) {
+    enum { RANKS_SET_UP_CALLS = 6, NCCL_SET_UP_CALLS = 5 };
+    if (fixture_uses_nccl_engine())
+        return nth + NCCL_SET_UP_CALLS;
+    return nth + (uses_worker() ? 0 : RANKS_SET_UP_CALLS);
 }
 
 void fixture_setenv(const char *name, const char *value) {
@@ -81,6 +116,17 @@ const char *fixture_path(const char *name) {
     static char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     return path;
+}
+
+size_t fixture_count_calls(const char *function) {
+    FILE *calls = fopen(fixture_path("calls"), "r");
+    size_t count = 0;
+    char line[64];
+    while (calls && fgets(line, sizeof line, calls))
+        count += strncmp(line, function, strlen(function)) == 0;
+    if (calls)
+        fclose(calls);
+    return count;
 }
 
 static const char *staging_flag(void) {
@@ -108,6 +154,8 @@ static void begin_test(void) {
     strcpy(folder, "/tmp/gradbus-gpu-XXXXXX"); // NOLINT(clang-analyzer-security.insecureAPI.strcpy)
     REQUIRE(mkdtemp(folder));
     fixture_setenv("CUDASIM_VIOLATIONS", fixture_path("violations"));
+    fixture_setenv("NCCL_SOCKET_IFNAME", "lo");
+    fixture_setenv("NCCL_IB_DISABLE", "1");
 }
 
 static void end_test(void) {
@@ -141,8 +189,6 @@ int fixture_tear_down(UNUSED void **state) {
 int fixture_set_up_nodes(void **state) {
     nodes_set_up(state);
     begin_test();
-    fixture_setenv("NCCL_SOCKET_IFNAME", "lo");
-    fixture_setenv("NCCL_IB_DISABLE", "1");
     return 0;
 }
 
@@ -166,7 +212,18 @@ CUstream stream_new(void) {
     return stream;
 }
 
+/* NCCL lets ranks share a GPU only if it takes them for different hosts. */
+static void prepare_for_nccl(const struct rank *self, int ordinal) {
+    char host[16];
+    snprintf(host, sizeof host, "%d", getpid());
+    if (self->size > machine->gpus || ordinal != self->index)
+        setenv("NCCL_HOSTID", host, 0);
+    setenv("NCCLSIM_GATED", "1", 0);
+}
+
 struct rank_gpu rank_gpu_take_on(const struct rank *self, int ordinal) {
+    if (fixture_uses_nccl_engine())
+        prepare_for_nccl(self, ordinal);
     struct rank_gpu rank_gpu = {self, ordinal};
     CUdevice device;
     CU(cuInit(0));

@@ -30,6 +30,11 @@ bool fixture_is_simulated(void);
 void fixture_need_simulator(const char *why);
 void fixture_need_gpus(int count);
 void fixture_need_nccl(void);
+void fixture_need_worker(const char *why);
+void fixture_need_recoverable_mismatch(void);
+bool fixture_uses_nccl_engine(void);
+/* The number that errors give to a channel's nth call, since an engine's set-up takes some. */
+int fixture_call_number(int nth);
 
 /* Sets a variable for the daemon and the ranks that start between now and the test's end. */
 void fixture_setenv(const char *name, const char *value);
@@ -39,6 +44,8 @@ void fixture_restart_daemon(const char *flag);
 void fixture_restart_daemon_with(const char *name, const char *value);
 /* A path in the test's own folder, which starts empty. */
 const char *fixture_path(const char *name);
+/* Of functions whose names start so, in the path "calls", once CUDASIM_CALLS has named that. */
+size_t fixture_count_calls(const char *function);
 
 void expect_cuda(CUresult result, const char *file, int line);
 #define CU(call) expect_cuda(call, __FILE__, __LINE__)

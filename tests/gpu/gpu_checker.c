@@ -54,6 +54,7 @@ struct gpu_checker gpu_checker_open(const struct rank *self, size_t bytes) {
     size_t half_bytes = round_up(bytes, 16) + 4 * (size_t)GUARD_BYTES;
     gpu.checker = (struct checker){self->group, perform, pinned_new(2 * half_bytes),
                                    pinned_new(2 * half_bytes), half_bytes};
+    gpu.checker.rounds_like_nccl = fixture_uses_nccl_engine();
     gpu.daemon_copy = device_new(&gpu.rank_gpu, 2 * half_bytes, false);
     gpu.ordinary_copy = device_new(&gpu.rank_gpu, 2 * half_bytes, true);
     return gpu;

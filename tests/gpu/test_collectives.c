@@ -57,11 +57,13 @@ TEST(host_and_gpu_operations_share_a_channel) {
 }
 
 TEST(ipc_handles_give_the_same_results) {
+    fixture_need_worker("takes IPC handles");
     fixture_restart_daemon("--gpu-sharing=ipc");
     team_run(3, cross_large_sizes);
 }
 
 TEST(a_gpu_that_exports_no_descriptors_falls_back_to_ipc_handles) {
+    fixture_need_worker("takes IPC handles");
     fixture_need_simulator("take virtual memory away");
     fixture_setenv("CUDASIM_VMM", "0");
     fixture_setenv("CUDASIM_PEERS", "oneway");
@@ -70,6 +72,7 @@ TEST(a_gpu_that_exports_no_descriptors_falls_back_to_ipc_handles) {
 }
 
 TEST(gpus_without_peer_access_give_the_same_results) {
+    fixture_need_worker("serves GPUs that do not reach each other");
     fixture_need_simulator("take peer access away");
     fixture_setenv("CUDASIM_GPUS", "3");
     fixture_setenv("CUDASIM_PEERS", "none");
@@ -95,6 +98,7 @@ static void see_one_gpu_each(struct rank *self) {
 }
 
 TEST(ranks_may_number_the_gpus_differently) {
+    fixture_need_worker("serves GPUs that do not reach each other");
     fixture_need_gpus(2);
     team_run(3, see_one_gpu_each);
 }

@@ -36,7 +36,7 @@ static void lose_the_last_rank(struct rank *self) {
         pause();
     }
     FAILS(await_release(&rank_gpu, &vector), GRADBUS_EPEER_LOST,
-          "#2 on group \"world\": rank 2 (pid");
+          "#%d on group \"world\": rank 2 (pid", fixture_call_number(2));
     FAILS(vector_sum(self->group, &vector, &rank_gpu.on_stream), GRADBUS_EPEER_LOST, "died");
     gradbus_group *survivors;
     OK(gradbus_shrink(self->group, &survivors, NULL));
@@ -74,6 +74,8 @@ static void time_out(struct rank *self) {
     int status = await_release(&rank_gpu, &vector);
     FAILS(status, GRADBUS_ETIMEOUT, "rank 2 (pid %d) to %s", shared->pids[2],
           last_rank_calls ? "get there" : "call it");
+    if (last_rank_calls)
+        FAILS(status, GRADBUS_ETIMEOUT, "rank 2 is waiting for its GPU");
     shared->counters[DONE]++;
 }
 
@@ -128,11 +130,13 @@ static void disagree_on_the_count(struct rank *self) {
     vector_sum(self->group, &vector, &on_channel);
     gradbus_sync_channel(self->group, &rank_gpu.on_stream);
     FAILS(gradbus_sync_channel(self->group, NULL), GRADBUS_EMISMATCH, "elements");
-    FAILS(gradbus_group_status(self->group), GRADBUS_EMISMATCH, "allreduce #4");
+    FAILS(gradbus_group_status(self->group), GRADBUS_EMISMATCH, "allreduce #%d",
+          fixture_call_number(4));
     CU(cuStreamSynchronize(rank_gpu.stream));
 }
 
 TEST(a_mismatch_releases_the_stream_and_reaches_the_caller) {
+    fixture_need_recoverable_mismatch();
     team_run(2, disagree_on_the_count);
 }
 
@@ -196,6 +200,7 @@ static void lose_the_worker(struct rank *self) {
 }
 
 TEST(a_killed_worker_costs_only_its_jobs_gpu_operations) {
+    fixture_need_worker("fails apart from its group");
     team_run(3, lose_the_worker);
 }
 
@@ -222,6 +227,7 @@ static void be_ahead_when_the_worker_dies(struct rank *self) {
 }
 
 TEST(a_call_that_the_others_never_make_does_not_hide_the_workers_death) {
+    fixture_need_worker("fails apart from its group");
     team_run(2, be_ahead_when_the_worker_dies);
 }
 
@@ -242,6 +248,7 @@ static void lose_memory_with_the_worker(struct rank *self) {
 }
 
 TEST(buffers_shared_by_ipc_handle_are_lost_with_their_worker) {
+    fixture_need_worker("fails apart from its group");
     fixture_restart_daemon("--gpu-sharing=ipc");
     team_run(1, lose_memory_with_the_worker);
 }
@@ -256,6 +263,7 @@ static void meet_a_fault(struct rank *self) {
 }
 
 TEST(a_sticky_error_ends_the_worker_and_nothing_else) {
+    fixture_need_worker("fails apart from its group");
     fixture_need_simulator("make a kernel fault");
     fixture_restart_daemon_with("CUDASIM_FAIL", "cuLaunchKernel:2:700");
     team_run(2, meet_a_fault);
@@ -282,6 +290,7 @@ static void time_out_under_a_kernel(struct rank *self) {
 }
 
 TEST(a_buffer_under_a_kernel_that_is_still_running_is_quarantined) {
+    fixture_need_worker("writes to other ranks' buffers");
     fixture_need_simulator("hold a kernel up");
     fixture_restart_daemon_with("CUDASIM_STALL", fixture_path("stall"));
     team_run(1, time_out_under_a_kernel);
@@ -321,6 +330,7 @@ static void replace_a_buffer_under_a_kernel(struct rank *self) {
 }
 
 TEST(a_late_kernel_cannot_reach_a_new_buffer_even_once_its_group_has_gone) {
+    fixture_need_worker("writes to other ranks' buffers");
     fixture_need_simulator("hold a kernel up");
     fixture_restart_daemon_with("CUDASIM_STALL", fixture_path("stall"));
     team_run(2, replace_a_buffer_under_a_kernel);

@@ -122,6 +122,7 @@ static void mismatch_and_succeed(struct rank *self) {
 }
 
 TEST(a_later_success_does_not_release_the_stream_from_a_mismatch) {
+    fixture_need_recoverable_mismatch();
     team_run(2, mismatch_and_succeed);
 }
 
@@ -140,6 +141,7 @@ static void lose_the_worker_under_two_calls(struct rank *self) {
 }
 
 TEST(a_call_behind_a_held_one_does_not_keep_the_program_from_being_told) {
+    fixture_need_worker("waits for a worker that is stopped");
     team_run(1, lose_the_worker_under_two_calls);
 }
 
@@ -327,7 +329,10 @@ TEST(a_program_that_never_asks_is_ended_with_the_cause) {
     int errors = open(fixture_path("errors"), O_RDONLY);
     assert_true(read(errors, text, sizeof text - 1) > 0);
     close(errors);
-    assert_non_null(strstr(text, "allreduce #2 on group \"world\": rank 1 (pid"));
+    char cause[64];
+    snprintf(cause, sizeof cause, "allreduce #%d on group \"world\": rank 1 (pid",
+             fixture_call_number(2));
+    assert_non_null(strstr(text, cause));
     assert_non_null(strstr(text, "ending this process"));
 }
 

@@ -1,13 +1,20 @@
 /* GPU memory across nodes, through NCCL. */
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <glob.h>
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 
 #include "base/cleanup.h"
+#include "base/error.h"
+#include "base/nccl_library.h"
 #include "tests/gpu/gpu_checker.h"
 
 enum { FLOATS = 5000, RUNNING = 0, DONE = 1 };
 #define SEVERAL_ROUNDS_FLOATS (FIXTURE_STAGING_BYTES * 2 / sizeof(float))
+#define PUBLIC_ADDRESS "198.51.100.1"
 
 static uint64_t group_flags;
 
@@ -91,6 +98,72 @@ TEST(three_nodes_match_the_reference_with_any_gpus) {
     run_team("20011", GRADBUS_JOIN_REPRODUCIBLE, cross_large_sizes);
     run_team("011022", 0, cross_large_sizes);
     run_team("0121", GRADBUS_JOIN_F32_PARTIALS, run_drawn_cases);
+}
+
+static int home_network = -1;
+
+/* The test and its children move to a network of their own, whose loopback has a public address. */
+static void enter_public_network(void) {
+    home_network = open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC);
+    if (unshare(CLONE_NEWNET) < 0) {
+        fd_close(&home_network);
+        print_message("skipped: this user may not create a network namespace\n");
+        skip();
+    }
+    CLEANUP_CLOSE int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    struct ifreq alias = {.ifr_name = "lo:1"};
+    struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = inet_addr(PUBLIC_ADDRESS)};
+    memcpy(&alias.ifr_addr, &address, sizeof address);
+    REQUIRE(ioctl(fd, SIOCSIFFLAGS, &up) == 0 && ioctl(fd, SIOCSIFADDR, &alias) == 0);
+    nodes_listen_at(PUBLIC_ADDRESS);
+}
+
+static int leave_public_network(UNUSED void **state) {
+    int status = home_network < 0 ? 0 : setns(home_network, CLONE_NEWNET);
+    fd_close(&home_network);
+    return status;
+}
+
+static void sum_expecting(struct rank *self, int status, const char *text) {
+    struct rank_gpu rank_gpu = rank_gpu_take(self);
+    struct vector vector = vector_new(&rank_gpu, FLOATS, false);
+    FAILS(vector_sum(self->group, &vector, NULL), status, "%s", text);
+    /* Lest its leaving be what the other hears of. */
+    shared->counters[DONE]++;
+    AWAIT(shared->counters[DONE] == self->size);
+}
+
+static void ask_for_nccl_in_vain(struct rank *self) {
+    sum_expecting(self, GRADBUS_EUNSUPPORTED, "because a node has a public address");
+}
+
+static void reach_nccl(struct rank *self) {
+    sum_expecting(self, GRADBUS_EDEVICE, "ncclGetUniqueId");
+}
+
+/* Each message takes several parcels. */
+static void cross_in_parcels(struct rank *self) {
+    enum { BYTES = 3 << 20 };
+    struct gpu_checker gpu = open_checker(self, BYTES);
+    checker_run(&gpu.checker, &(struct test_case){ALLREDUCE, GRADBUS_F64, GRADBUS_SUM, BYTES / 8});
+    checker_run(&gpu.checker, &(struct test_case){REDUCE, GRADBUS_F64, GRADBUS_SUM, BYTES / 8 - 1});
+    OK(gradbus_sync_channel(self->group, NULL));
+}
+
+/* NCCL fails as soon as it is used. */
+TEST(between_public_addresses_data_goes_through_the_host_unless_the_network_is_trusted) {
+    fixture_need_simulator("make NCCL fail");
+    enter_public_network();
+    fixture_setenv("CUDASIM_FAIL", "ncclGetUniqueId");
+    nodes_start(3, "--gpu-staging=4M");
+    run_team("0121", 0, run_drawn_cases);
+    run_team("012", 0, cross_in_parcels);
+    fixture_setenv("GRADBUS_GPU_ENGINE", "nccl");
+    team_run(nodes_place("01"), ask_for_nccl_in_vain);
+    fixture_setenv("GRADBUS_GPU_ENGINE", "worker");
+    nodes_start(2, "--trusted-network");
+    team_run(nodes_place("01"), reach_nccl);
 }
 
 static void average_integers(struct rank *self) {
@@ -383,8 +456,8 @@ TEST(a_worker_inherits_none_of_the_transports_sockets) {
 
 int main(int argc, char **argv) {
     fixture_begin(argc, argv);
-    if (!dlopen("libnccl.so.2", RTLD_LAZY)) {
-        puts("skipped: there is no NCCL");
+    if (nccl_library_open(&(struct nccl_library){0}) < 0) {
+        printf("skipped: %s\n", error_text());
         return 77;
     }
     const struct CMUnitTest tests[] = {
@@ -402,6 +475,9 @@ int main(int argc, char **argv) {
         GPU_NODES_TEST(survivors_recover_whether_or_not_nccl_reports_a_death),
         GPU_NODES_TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works),
         GPU_NODES_TEST(a_worker_inherits_none_of_the_transports_sockets),
+        /* Last, since the network is left only at the end. */
+        GPU_NODES_TEST(
+            between_public_addresses_data_goes_through_the_host_unless_the_network_is_trusted),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, NULL, leave_public_network);
 }

@@ -162,6 +162,7 @@ static void hold_up_a_mismatch(struct rank *self) {
 }
 
 TEST(no_operation_overtakes_a_mismatch_that_has_yet_to_be_reported) {
+    fixture_need_recoverable_mismatch();
     uses_ordinary_memory = false;
     team_run(2, hold_up_a_mismatch);
 }
@@ -248,6 +249,7 @@ static void drive_two_ranks(struct rank *self) {
 }
 
 TEST(one_thread_can_drive_several_ranks_through_one_hardware_queue) {
+    fixture_need_worker("serves several ranks in a process");
     fixture_setenv("CUDASIM_QUEUES", "1");
     fixture_setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1");
     team_run(1, drive_two_ranks);
@@ -339,6 +341,7 @@ static void change_gpu(struct rank *self) {
 }
 
 TEST(a_rank_may_use_several_gpus_on_one_channel) {
+    fixture_need_worker("serves several GPUs on a rank's channel");
     fixture_need_gpus(2);
     with_both_kinds_of_memory(2, change_gpu);
 }
@@ -386,6 +389,7 @@ static void require_only_steady_calls(void) {
 }
 
 TEST(a_steady_operation_allocates_opens_and_synchronises_nothing) {
+    fixture_need_worker("has these calls");
     fixture_need_simulator("list the driver's calls");
     fixture_setenv("CUDASIM_CALLS", fixture_path("calls"));
     fixture_setenv("CUDASIM_PEERS", "oneway");

@@ -90,7 +90,8 @@ static void conflict_in_opposite_orders(struct rank *self) {
                                       .channel = turn != self->index,
                                       .stream = streams[turn]}));
     FAILS(gradbus_sync_channel(self->group, NULL), GRADBUS_EDEADLOCK,
-          "rank 1's #2 on channel 0 needs the bytes of its #2 on channel 1");
+          "rank 1's #%d on channel 0 needs the bytes of its #%d on channel 1",
+          fixture_call_number(2), fixture_call_number(2));
     CU(cuCtxSynchronize());
 }
 

@@ -492,7 +492,8 @@ int main(int argc, char **argv) {
         exchange_in_a_group(comm);
         derive(comm);
         init_without_blocking(comm);
-        drive_two_ranks();
+        if (strcmp(argv[2], "one-rank-a-process") != 0)
+            drive_two_ranks();
         if (is_on_gpu) {
             weigh_by_a_pinned_scalar(comm);
             abort_two_that_are_stuck(comm);

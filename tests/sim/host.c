@@ -225,7 +225,7 @@ static void evicted(const struct contributor *contributor) {
     CHECK(!trainer->is_asleep || trainer->is_notified || trainer->deferred ||
               trainer->stalled_until_ns > sim.now_ns ||
               !participant_is_current(contributor->participant) ||
-              sim.round_coordinator_alarm_ns != NEVER_NS,
+              trainer->host->daemon->link->far_end->coordinator.alarm_ns != NEVER_NS,
           "%s was evicted with nothing to do", contributor->identity.name);
     /* A little of each suspension counts. */
     CHECK(sim.now_ns - trainer->acted_ns >= sim.terms.eviction_ns * 3 / 4,
@@ -245,7 +245,7 @@ struct host *host_find(struct daemon *daemon) {
     participant_init(&host->participant, &port, draw(UINT64_MAX), &(struct join_key){0},
                      &sim.terms);
     host->participant.may_span_nodes = sim.node_count > 1;
-    participant_link(&host->participant, daemon->link != 0);
+    participant_link(&host->participant, daemon->epoch != 0);
     return host;
 }
 

@@ -59,12 +59,12 @@ uint32_t invariants_note_new_gradient(const struct trainer *trainer, bool has_na
 /* Whether the round coordinator knows the node as one whose members share the model. */
 static bool is_in_touch(const struct host *host) {
     const struct daemon *daemon = host->daemon;
+    const struct round_coordinator *coordinator = latest_round_coordinator();
     const struct node_record *record =
-        sim.coordinator
-            ? round_coordinator_find(sim.coordinator, (uintptr_t)daemon, host->participant.id)
-            : NULL;
-    return record && daemon->link == daemon->far_link && !host->participant.failure &&
-           record->node_status.holders && node_record_is_current(sim.coordinator, record);
+        coordinator ? round_coordinator_find(coordinator, (uintptr_t)daemon, host->participant.id)
+                    : NULL;
+    return record && daemon_is_admitted(daemon) && !host->participant.failure &&
+           record->node_status.holders && node_record_is_current(coordinator, record);
 }
 
 void invariants_note_submitted(uint32_t index, const struct host *host, bool was_accepted) {
@@ -74,7 +74,7 @@ void invariants_note_submitted(uint32_t index, const struct host *host, bool was
         trace("gradient %u of %s is accepted", index,
               gradient->owner->standing.enrolment.identity.name);
     gradient->was_submitted = true;
-    gradient->was_accepted = was_accepted && is_in_touch(host);
+    gradient->was_accepted = was_accepted && (is_in_touch(host) || sim.has_one_fault);
     gradient->daemon = daemon;
     gradient->disconnections = daemon->disconnections;
     gradient->loss_causes = seen.loss_causes;
@@ -120,8 +120,9 @@ static bool replaces_on_purpose(const struct model *model, const struct model *e
 
 /* A job never has two live models. */
 void invariants_check_participant(const struct participant *participant) {
-    if (!sim.coordinator || !participant_is_current(participant) ||
-        participant->cluster_status.model_epoch != sim.coordinator->model_epoch)
+    const struct round_coordinator *coordinator = latest_round_coordinator();
+    if (!coordinator || !participant_is_current(participant) ||
+        participant->cluster_status.model_epoch != coordinator->model_epoch)
         return;
     FOR_EACH_CONTRIBUTOR (contributor, participant)
         CHECK(contributor->stage != STAGE_IN_STEP ||
@@ -183,6 +184,7 @@ static void commit(struct model *model) {
     model->rewinds = seen.rewinds;
     seen.loss_causes += model->is_short;
     counters[COUNTER_ROUND]++;
+    counters[COUNTER_ROUND_WITHOUT_LEASE] += sim.etcd.is_down && !election_lists(sim.etcd.elected);
     for (uint32_t index = 0; index < model->result.count; index++) {
         struct gradient *gradient = &gradients[model->result.gradients[index]];
         CHECK(gradient->was_submitted, "a gradient counts that was never submitted");
@@ -219,15 +221,19 @@ static bool began_from_nothing(struct position position) {
     return !root->is_checkpoint && root != seen.head->root;
 }
 
-/* A version may be used again only after waiting for the members that are known to have it. */
+/* A version may be used again only after waiting for the members that are known to have it, unless
+ * etcd lists no node that is yet to be heard. */
 static void check_rewind(const struct round_coordinator *coordinator) {
     seen.rewinds++;
     counters[COUNTER_REWIND]++;
+    CHECK(!sim.has_one_fault, "the loss of the coordinator has cost a version");
     for (uint32_t index = 0; index < sim.trainer_count; index++) {
         const struct trainer *trainer = &sim.trainers[index];
         const struct enrolment *own = &trainer->standing.enrolment;
         bool has_failed = trainer->contributor && trainer->contributor->failure;
-        CHECK(!trainer->is_alive || has_failed ||
+        bool is_given_up = coordinator->attendance == ATTENDANCE_COMPLETE &&
+                           (!trainer->contributor || !daemon_is_admitted(trainer->host->daemon));
+        CHECK(!trainer->is_alive || has_failed || is_given_up ||
                   own->position.version <= coordinator->head.version ||
                   !find_model(own->position.stamp)->parent ||
                   positions_conflict(own->position, coordinator->head) ||
@@ -263,7 +269,7 @@ void invariants_check_round_coordinator(const struct round_coordinator *coordina
     counters[COUNTER_ADOPTION] += is_new_model_epoch && !model->is_committed;
     if (is_new_model_epoch) {
         trace("a model epoch begins at version %" PRIu64, coordinator->head.version);
-        seen.loss_causes++;
+        seen.loss_causes += !sim.has_one_fault;
         if (!model->root->adoption)
             model->root->adoption = ++seen.adoptions;
         check_succession(coordinator, model);
@@ -340,6 +346,7 @@ void invariants_check_end(uint32_t settled) {
         check_fates(&sim.trainers[index]);
     for (const struct gradient *gradient = gradients; gradient < gradients + settled; gradient++)
         CHECK(gradient->counted_in || !gradient->was_accepted || gradient->has_nan ||
+                  gradient->daemon->node->side ||
                   gradient->disconnections != gradient->daemon->disconnections ||
                   gradient->loss_causes != seen.loss_causes,
               "gradient %td of %s was accepted, and has been lost", gradient - gradients,

@@ -92,7 +92,21 @@ static void restart_daemon(void *subject, UNUSED uint64_t token) {
 }
 
 static void reconnect_node(void *subject, UNUSED uint64_t token) {
-    node_cut_off(subject, false);
+    trace("node %td is back on side 0", (struct node_state *)subject - sim.nodes);
+    node_move(subject, 0);
+}
+
+static void restart_etcd(UNUSED void *subject, UNUSED uint64_t token) {
+    trace("etcd is back");
+    sim.etcd.is_down = false;
+}
+
+static struct node_state *draw_node(void) {
+    for (;;) {
+        struct node_state *node = &sim.nodes[draw(sim.node_count)];
+        if (!node->is_lost)
+            return node;
+    }
 }
 
 /* An outage is now and then longer than the eviction time. */
@@ -100,8 +114,47 @@ static uint64_t outage_ns(void) {
     return 1 + draw(draw(4) ? 40 * NS_PER_MS : 2 * sim.terms.eviction_ns);
 }
 
+static void cut_off(struct node_state *node, uint64_t side, uint64_t for_ns) {
+    trace("node %td is cut off, on side %" PRIu64, node - sim.nodes, side);
+    counters[COUNTER_CUT_OFF_COORDINATOR] += node->daemon == sim.etcd.elected;
+    node_move(node, side);
+    schedule(for_ns, reconnect_node, node, 0);
+}
+
+/* Any of the nodes, so the coordinator may be on etcd's side or on the other. */
+static void partition(void) {
+    uint64_t for_ns = outage_ns();
+    for (struct node_state *node = sim.nodes; node < sim.nodes + sim.node_count; node++)
+        if (!node->side && draw(2))
+            cut_off(node, 1, for_ns);
+}
+
+static void lose_machine(struct node_state *node) {
+    trace("node %td is lost for good", node - sim.nodes);
+    counters[COUNTER_LOST_COORDINATOR]++;
+    node->is_lost = true;
+    daemon_kill(node);
+    for (uint32_t index = 0; index < sim.trainer_count; index++)
+        if (sim.trainers[index].node == node)
+            trainer_kill(&sim.trainers[index]);
+}
+
+static void inject_election_fault(void) {
+    struct daemon *elected = sim.etcd.elected;
+    uint64_t kind = draw(4);
+    if (kind == 0 && !sim.etcd.is_down && elected) {
+        trace("etcd is down");
+        sim.etcd.is_down = true;
+        schedule(outage_ns(), restart_etcd, NULL, 0);
+    } else if (kind == 1 && elected && elected->is_alive && draw_node() != elected->node) {
+        lose_machine(elected->node);
+    } else {
+        partition();
+    }
+}
+
 static void inject_node_fault(struct node_state *node, uint64_t kind) {
-    if (!node->daemon->is_alive || node->is_cut_off)
+    if (!node->daemon->is_alive || node->side)
         return;
     if (kind == 2 && draw(2)) {
         uint64_t pause_ns = outage_ns();
@@ -112,10 +165,8 @@ static void inject_node_fault(struct node_state *node, uint64_t kind) {
         trace("node %td is killed", node - sim.nodes);
         daemon_kill(node);
         schedule(outage_ns(), restart_daemon, node, 0);
-    } else if (kind == 1 && node != sim.nodes) {
-        trace("node %td is cut off", node - sim.nodes);
-        node_cut_off(node, true);
-        schedule(outage_ns(), reconnect_node, node, 0);
+    } else if (kind == 1 && (sim.elects || node != sim.nodes)) {
+        cut_off(node, 2 + (uint64_t)(node - sim.nodes), outage_ns());
     } else if (kind == 2 && draw(4) == 0 && node->daemon->host && !node->daemon->host->has_ended) {
         trace("the participant of node %td fails", node - sim.nodes);
 
@@ -145,16 +196,18 @@ static void inject_trainer_fault(struct trainer *trainer, uint64_t kind) {
 }
 
 static bool is_paused(const struct node_state *node) {
-    return node->daemon->paused_until_ns > sim.now_ns;
+    return daemon_is_paused(node->daemon);
 }
 
 static void inject_fault(UNUSED void *subject, uint64_t pause_ns) {
     if (sim.have_faults_stopped)
         return;
-    struct node_state *node = &sim.nodes[draw(sim.node_count)];
+    struct node_state *node = draw_node();
     struct trainer *trainer = &sim.trainers[draw(sim.trainer_count)];
-    uint64_t kind = draw(13);
-    if (kind == 12) {
+    uint64_t kind = draw(sim.elects ? 17 : 13);
+    if (kind > 12) {
+        inject_election_fault();
+    } else if (kind == 12) {
         trace("the whole job is suspended");
         counters[COUNTER_SUSPENSION]++;
         sim.suspended_ns += NS_PER_S + draw(1000 * NS_PER_S);
@@ -180,7 +233,7 @@ static uint32_t choose_memory_limit(void) {
 static bool all_take_part(void) {
     for (struct trainer *trainer = sim.trainers; trainer < sim.trainers + sim.trainer_count;
          trainer++)
-        if (trainer->is_alive && !trainer->turns_in_step)
+        if (trainer->is_alive && !trainer->turns_in_step && !trainer->node->side)
             return false;
     return true;
 }
@@ -193,20 +246,63 @@ static void require_progress(void) {
     while (counters[COUNTER_ROUND] < rounds || !all_take_part()) {
         /* The last trainer may have been refused while another had the memory. */
         if (!count_alive())
-            trainer_start(sim.nodes, 0);
+            trainer_start(draw_node(), 0);
         CHECK(run_next(deadline_ns), "there is no progress, though the faults have stopped");
     }
 }
 
 static bool has_recovered(void) {
     for (struct node_state *node = sim.nodes; node < sim.nodes + sim.node_count; node++)
-        if (!node->daemon->is_alive || is_paused(node) || !node->daemon->link ||
-            node->daemon->link != node->daemon->far_link)
+        if (!node->is_lost && (is_paused(node) || node->side || !daemon_is_admitted(node->daemon)))
             return false;
     for (uint32_t index = 0; index < sim.trainer_count; index++)
         if (sim.trainers[index].stalled_until_ns > sim.now_ns)
             return false;
-    return true;
+    return !sim.etcd.is_down;
+}
+
+static void run_many_faults(void) {
+    for (uint64_t count = 1 + draw(5); count; count--)
+        trainer_start(draw_node(), 0);
+    schedule(draw(30 * NS_PER_MS), inject_fault, NULL, (5 + draw(80)) * NS_PER_MS);
+    while (run_next(FAULT_PERIOD_NS)) {
+    }
+    trace("the faults stop");
+    sim.have_faults_stopped = true;
+    while (count_alive() < 2)
+        trainer_start(draw_node(), 0);
+    for (uint64_t deadline_ns = sim.now_ns + RECOVERY_NS; !has_recovered();)
+        CHECK(run_next(deadline_ns), "the cluster does not recover");
+}
+
+static bool is_model_held_beyond_coordinator(void) {
+    LIST_FOR_EACH_OF (struct host, host, &sim.hosts)
+        if (host->daemon != sim.etcd.elected && host->participant.node_status.in_step)
+            return true;
+    return false;
+}
+
+/* The others must go on without waiting for the eviction time, and lose no version or gradient. */
+static void run_loss_of_coordinator(void) {
+    sim.have_faults_stopped = true;
+    sim.terms.first_members = sim.node_count;
+    sim.terms.min_contributions = 1;
+    for (uint32_t index = 0; index < sim.node_count; index++)
+        trainer_start(&sim.nodes[index], 0);
+    require_progress();
+    for (uint64_t end_ns = sim.now_ns + draw(10 * NS_PER_MS); run_next(end_ns);) {
+    }
+    while (!is_model_held_beyond_coordinator())
+        CHECK(run_next(RECOVERY_NS), "only the coordinator's node has the model");
+    struct node_state *node = sim.etcd.elected->node;
+    if (draw(2))
+        lose_machine(node);
+    else
+        cut_off(node, 1, RECOVERY_NS);
+    uint64_t deadline_ns = sim.now_ns + sim.terms.eviction_ns / 2;
+    while (sim.etcd.elected->node == node || !latest_round_coordinator() ||
+           !latest_round_coordinator()->model_epoch)
+        CHECK(run_next(deadline_ns), "the others do not go on without the coordinator");
 }
 
 static void run_seed(uint64_t seed, bool is_verbose) {
@@ -216,60 +312,60 @@ static void run_seed(uint64_t seed, bool is_verbose) {
     sim.terms = choose_terms();
     sim.latency_ns = (20 + draw(400)) * NS_PER_US;
     sim.node_count = 1 + (uint32_t)draw(MOST_NODES);
-    if (draw(4) == 0) {
+    sim.elects = draw(2);
+    sim.has_one_fault = sim.elects && sim.node_count > 1 && draw(4) == 0;
+    if (draw(4) == 0 && !sim.has_one_fault) {
         sim.memory_limit = choose_memory_limit();
         sim.terms.first_members = sim.terms.min_contributions = 1;
         trace("memory for %u buffers", sim.memory_limit);
     }
     trace("%u nodes, quorum %g, batch %" PRIu64 ", %u in flight, deadline %" PRIu64
-          " ms, eviction %" PRIu64 " ms, GPU %d",
+          " ms, eviction %" PRIu64 " ms, GPU %d, etcd %d",
           sim.node_count, sim.terms.quorum, sim.terms.batch_size, sim.terms.parallel,
-          sim.terms.deadline_ns / NS_PER_MS, sim.terms.eviction_ns / NS_PER_MS,
-          sim.terms.is_on_gpu);
+          sim.terms.deadline_ns / NS_PER_MS, sim.terms.eviction_ns / NS_PER_MS, sim.terms.is_on_gpu,
+          sim.elects);
     for (uint32_t index = 0; index < sim.node_count; index++)
         daemon_start(&sim.nodes[index]);
-    for (uint64_t count = 1 + draw(5); count; count--)
-        trainer_start(&sim.nodes[draw(sim.node_count)], 0);
-    schedule(draw(30 * NS_PER_MS), inject_fault, NULL, (5 + draw(80)) * NS_PER_MS);
-    while (run_next(FAULT_PERIOD_NS)) {
-    }
-    trace("the faults stop");
-    sim.have_faults_stopped = true;
-    while (count_alive() < 2)
-        trainer_start(&sim.nodes[draw(sim.node_count)], 0);
-    while (!has_recovered())
-        run_next(sim.now_ns + NS_PER_MS);
+    (sim.has_one_fault ? run_loss_of_coordinator : run_many_faults)();
     require_progress();
     uint32_t settled = invariants_gradient_count();
     require_progress();
     invariants_check_end(settled);
     for (uint32_t index = 0; index < sim.trainer_count; index++)
         trainer_kill(&sim.trainers[index]);
-    for (uint64_t end_ns = sim.now_ns + NS_PER_S; run_next(end_ns);) {
-    }
-    CHECK(list_is_empty(&sim.hosts) && !sim.coordinator, "the accumulator outlives its members");
+    for (uint64_t end_ns = sim.now_ns + NS_PER_S;
+         !list_is_empty(&sim.hosts) || latest_round_coordinator();)
+        CHECK(run_next(end_ns), "the accumulator outlives its members");
+    for (uint32_t index = 0; index < sim.node_count; index++)
+        coordinator_stop(&sim.nodes[index].daemon->coordinator);
     hosts_clear();
     event_queue_clear();
 }
 
 int main(int argc, char **argv) {
-    static const char *const names[COUNTER_COUNT] = {"rounds",
-                                                     "void rounds",
-                                                     "rejected gradients",
-                                                     "late gradients",
-                                                     "evictions",
-                                                     "states loaded",
-                                                     "snapshots transferred",
-                                                     "results adopted",
-                                                     "rewinds",
-                                                     "spoiled models",
-                                                     "folds",
-                                                     "notices of lost versions",
-                                                     "lost models",
-                                                     "conflicts",
-                                                     "refusals for memory",
-                                                     "paused daemons",
-                                                     "suspensions"};
+    static const char *const names[COUNTER_COUNT] = {
+        "rounds",
+        "void rounds",
+        "rejected gradients",
+        "late gradients",
+        "evictions",
+        "states loaded",
+        "snapshots transferred",
+        "results adopted",
+        "rewinds",
+        "spoiled models",
+        "folds",
+        "notices of lost versions",
+        "lost models",
+        "conflicts",
+        "refusals for memory",
+        "paused daemons",
+        "suspensions",
+        "coordinators lost for good",
+        "coordinators cut off",
+        "coordinators that stopped for a possible rival",
+        "successors elected",
+        "rounds while etcd was down and the lease over"};
     uint64_t first = argc == 3 ? strtoull(argv[1], NULL, 10) : 0;
     uint64_t count = argc == 3 ? strtoull(argv[2], NULL, 10) : 0;
     if (!count) {

@@ -1,68 +1,49 @@
-/* Daemons, and their links to the coordinator. A link keeps its order until it breaks, and each end
+/* Daemons, and their links to a coordinator. A link keeps its order until it breaks, and each end
  * learns of a break in its own time. */
-#include <inttypes.h>
-
 #include "tests/sim/simulation.h"
 
-#define HEARTBEAT_LIMIT_NS (20 * NS_PER_MS)
 #define RECONNECT_NS (3 * NS_PER_MS)
 
-enum direction { UP, DOWN };
-
-struct packet {
-    struct daemon *daemon;
-    size_t bytes;
-    struct message message[];
-};
-
-static struct daemon *coordinator_daemon(void) {
-    return sim.nodes->daemon;
-}
-
-static void on_round_coordinator_alarm(void *subject, uint64_t time_ns);
-
-static void advance_round_coordinator(void) {
-    struct round_coordinator *coordinator = sim.coordinator;
-    uint64_t now_ns = running_clock_read(&sim.round_coordinator_clock, real_ns());
-    coordinator->wall_offset_ns = real_ns() - now_ns;
-    round_coordinator_advance(coordinator, now_ns);
-    uint64_t alarm_ns = plan_alarm(&sim.round_coordinator_clock, coordinator->due_ns);
-    invariants_check_round_coordinator(coordinator);
-    if (!coordinator->node_record_count) {
-        round_coordinator_deinit(coordinator);
-        sim.coordinator = NULL;
-    } else if (alarm_ns != NEVER_NS && alarm_ns != sim.round_coordinator_alarm_ns) {
-        CHECK(coordinator->due_ns > now_ns, "the round coordinator is due in the past");
-        schedule(alarm_ns - sim.now_ns, on_round_coordinator_alarm, coordinator, alarm_ns);
-    }
-    sim.round_coordinator_alarm_ns = sim.coordinator ? alarm_ns : 0;
-}
-
-static void on_round_coordinator_alarm(void *subject, uint64_t time_ns) {
-    if (subject == sim.coordinator && time_ns == sim.round_coordinator_alarm_ns &&
-        !daemon_defers(coordinator_daemon(), on_round_coordinator_alarm, subject, time_ns))
-        advance_round_coordinator();
-}
-
-static void transmit(struct daemon *daemon, enum direction direction, uint64_t link,
-                     const struct message *message, size_t bytes,
-                     void (*arrive)(void *, uint64_t)) {
+void link_transmit(struct link *link, enum direction direction, enum packet_kind kind,
+                   const struct message *message, size_t bytes) {
     struct packet *packet = allocate_for_seed(sizeof *packet + bytes);
-    *packet = (struct packet){daemon, bytes};
-    memcpy(packet->message, message, bytes);
-    uint64_t *busy_until_ns = &daemon->busy_until_ns[direction];
     uint64_t earliest_ns = sim.now_ns + delay(sim.latency_ns);
-    *busy_until_ns = MAX(*busy_until_ns, earliest_ns);
-    schedule(*busy_until_ns - sim.now_ns, arrive, packet, link);
+    link->busy_until_ns[direction] = MAX(link->busy_until_ns[direction], earliest_ns);
+    *packet = (struct packet){link, kind, direction == UP ? link->daemon->epoch : link->epoch,
+                              link->busy_until_ns[direction], bytes};
+    if (bytes)
+        memcpy(packet->message, message, bytes);
+    schedule(packet->arrival_ns - sim.now_ns, direction == UP ? reach_coordinator : reach_node,
+             packet, 0);
 }
 
-static void reach_participant(void *subject, uint64_t link) {
-    struct packet *packet = subject;
-    struct daemon *daemon = packet->daemon;
-    if (daemon_defers(daemon, reach_participant, subject, link))
+static void set_epoch(struct daemon *daemon, uint64_t epoch) {
+    if (daemon->epoch == epoch)
         return;
+    daemon->epoch = epoch;
+    trace("node %td is %s", number_of(daemon), epoch ? "admitted" : "no longer admitted");
     LIST_FOR_EACH_OF (struct host, host, &sim.hosts) {
-        if (daemon->link == link && host->daemon == daemon &&
+        if (host->daemon == daemon) {
+            participant_link(&host->participant, epoch != 0);
+            host_advance(host);
+        }
+    }
+    if (epoch && sim.elects)
+        link_transmit(daemon->link, UP, PACKET_REPORTED, NULL, 0);
+}
+
+void reach_node(void *subject, UNUSED uint64_t token) {
+    struct packet *packet = subject;
+    struct daemon *daemon = packet->link->daemon;
+    if (packet_is_lost(packet) || daemon_defers(daemon, reach_node, subject, 0) ||
+        daemon->link != packet->link)
+        return;
+    if (packet->kind == PACKET_EPOCH) {
+        set_epoch(daemon, packet->epoch);
+        return;
+    }
+    LIST_FOR_EACH_OF (struct host, host, &sim.hosts) {
+        if (daemon->epoch == packet->epoch && host->daemon == daemon &&
             host->participant.id == packet->message->id) {
             participant_receive(&host->participant, packet->message, packet->bytes);
             host_advance(host);
@@ -70,130 +51,118 @@ static void reach_participant(void *subject, uint64_t link) {
     }
 }
 
-static void tell_participant(UNUSED struct round_coordinator *coordinator, uint64_t node,
-                             const struct message *message, size_t bytes) {
-    struct daemon *daemon = (struct daemon *)(uintptr_t)node; // NOLINT(performance-no-int-to-ptr)
-    transmit(daemon, DOWN, daemon->far_link, message, bytes, reach_participant);
-}
-
-static void reach_round_coordinator(void *subject, uint64_t link) {
-    struct packet *packet = subject;
-    if (daemon_defers(coordinator_daemon(), reach_round_coordinator, subject, link) ||
-        packet->daemon->far_link != link ||
-        (!sim.coordinator && !round_coordinator_is_node_status(packet->message, packet->bytes)))
-        return;
-    if (!sim.coordinator) {
-        sim.coordinator = allocate_for_seed(sizeof *sim.coordinator);
-        round_coordinator_init(sim.coordinator, draw(UINT64_MAX), tell_participant);
-        sim.round_coordinator_clock = (struct running_clock){0};
-        trace("a new round coordinator");
-    }
-    round_coordinator_receive(sim.coordinator, (uintptr_t)packet->daemon, packet->message,
-                              packet->bytes);
-    advance_round_coordinator();
-}
-
 void tell_round_coordinator(struct daemon *daemon, const struct message *message, size_t bytes) {
-    transmit(daemon, UP, daemon->link, message, bytes, reach_round_coordinator);
+    link_transmit(daemon->link, UP, PACKET_MESSAGE, message, bytes);
 }
 
-static void tell_hosts(struct daemon *daemon) {
-    LIST_FOR_EACH_OF (struct host, host, &sim.hosts) {
-        if (host->daemon == daemon) {
-            participant_link(&host->participant, daemon->link != 0);
-            host_advance(host);
-        }
-    }
-}
-
-static void lose_node(void *subject, uint64_t far_link) {
+/* It goes on for as long as the daemon has no link. */
+static void call_coordinator(void *subject, UNUSED uint64_t token) {
     struct daemon *daemon = subject;
-    if (!far_link || daemon->far_link != far_link ||
-        daemon_defers(coordinator_daemon(), lose_node, subject, far_link))
+    if (!daemon->is_alive || daemon_defers(daemon, call_coordinator, subject, 0))
         return;
-    daemon->far_link = 0;
-    trace("the coordinator loses node %td", daemon->node - sim.nodes);
-    if (sim.coordinator) {
-        round_coordinator_lose_node(sim.coordinator, (uintptr_t)daemon);
-        advance_round_coordinator();
-    }
-}
-
-static void connect_to_coordinator(void *subject, UNUSED uint64_t token) {
-    struct daemon *daemon = subject;
-    if (!daemon->is_alive || daemon_defers(daemon, connect_to_coordinator, subject, 0) ||
-        daemon_defers(coordinator_daemon(), connect_to_coordinator, subject, 0))
-        return;
-    if (daemon->node->is_cut_off || !coordinator_daemon()->is_alive) {
-        schedule(delay(RECONNECT_NS), connect_to_coordinator, daemon, 0);
+    struct daemon *called = sim.elects ? daemon->followed : sim.nodes->daemon;
+    if (!called || !called->is_alive || called->node->side != daemon->node->side ||
+        daemon_is_paused(called) || (sim.elects && !called->coordinator.mandate.revision)) {
+        schedule(delay(RECONNECT_NS), call_coordinator, daemon, 0);
         return;
     }
-    lose_node(daemon, daemon->far_link);
-    daemon->link = daemon->far_link = 4 * (1 + draw(UINT32_MAX));
-    trace("node %td is admitted", daemon->node - sim.nodes);
-    tell_hosts(daemon);
+    daemon->link = allocate_for_seed(sizeof *daemon->link);
+    *daemon->link = (struct link){.daemon = daemon, .far_end = called, .broke_ns = NEVER_NS};
+    coordinator_admit(daemon->link);
 }
 
-static void hang_up(void *subject, uint64_t link) {
-    struct daemon *daemon = subject;
-    if (daemon->link != link || !daemon->is_alive || daemon_defers(daemon, hang_up, subject, link))
+static void hang_up(void *subject, UNUSED uint64_t token) {
+    struct link *link = subject;
+    struct daemon *daemon = link->daemon;
+    if (!daemon->is_alive || daemon_defers(daemon, hang_up, subject, 0) || daemon->link != link)
         return;
-    daemon->link = 0;
-    tell_hosts(daemon);
-    schedule(delay(RECONNECT_NS), connect_to_coordinator, daemon, 0);
+    set_epoch(daemon, 0);
+    daemon->link = NULL;
+    schedule(delay(RECONNECT_NS), call_coordinator, daemon, 0);
 }
 
-/* Each end gets a link number that matches nothing, so messages in flight or sent later are
- * lost. */
-static void break_link(struct daemon *daemon, uint64_t notice_ns) {
-    daemon->disconnections++;
-    if (daemon->far_link && daemon->far_link % 4 == 0)
-        schedule(delay(notice_ns), lose_node, daemon, daemon->far_link += 1);
-    if (daemon->link && daemon->link % 4 == 0)
-        schedule(delay(notice_ns), hang_up, daemon, daemon->link += 2);
+/* Silence shows after the limit, less the time since the last heartbeat. */
+static uint64_t notice_ns(bool is_silent) {
+    if (!is_silent)
+        return delay(sim.latency_ns);
+    return sim.elects ? HEARTBEAT_LIMIT_NS - draw(HEARTBEAT_NS) : delay(HEARTBEAT_LIMIT_NS / 4);
+}
+
+void link_break(struct link *link, bool is_silent) {
+    if (!link || link->broke_ns != NEVER_NS)
+        return;
+    link->broke_ns = sim.now_ns;
+    link->silent_since_ns = real_ns();
+    link->daemon->disconnections += !sim.has_one_fault;
+    schedule(notice_ns(is_silent), coordinator_lose_link, link, 0);
+    schedule(notice_ns(is_silent), hang_up, link, 0);
+}
+
+void daemon_follow(struct daemon *daemon, struct daemon *elected) {
+    struct link *link = daemon->link;
+    daemon->followed = elected;
+    if (!link)
+        return;
+    link_break(link, link->far_end->node->side != daemon->node->side);
+    hang_up(link, 0);
+}
+
+static void break_links_of(struct daemon *daemon, bool is_silent) {
+    link_break(daemon->link, is_silent);
+    LIST_FOR_EACH_OF (struct link, link, &daemon->coordinator.links)
+        link_break(link, is_silent);
 }
 
 void daemon_start(struct node_state *node) {
     node->daemon = allocate_for_seed(sizeof *node->daemon);
     *node->daemon = (struct daemon){.node = node, .is_alive = true};
-    schedule(delay(RECONNECT_NS), connect_to_coordinator, node->daemon, 0);
+    coordinator_init(&node->daemon->coordinator);
+    schedule(delay(RECONNECT_NS), call_coordinator, node->daemon, 0);
+    if (sim.elects)
+        election_join(node->daemon);
 }
 
 void daemon_kill(struct node_state *node) {
     struct daemon *daemon = node->daemon;
     daemon->is_alive = false;
+    daemon->disconnections++;
     LIST_FOR_EACH_OF (struct host, host, &sim.hosts)
         if (host->daemon == daemon)
             host_end(host);
-    break_link(daemon, sim.latency_ns);
-    if (daemon != coordinator_daemon())
-        return;
-    if (sim.coordinator)
-        round_coordinator_deinit(sim.coordinator);
-    sim.coordinator = NULL;
-    for (uint32_t index = 0; index < sim.node_count; index++) {
-        break_link(sim.nodes[index].daemon, sim.latency_ns);
-        sim.nodes[index].daemon->far_link = 0;
-    }
+    if (daemon->link && daemon->link->broke_ns == NEVER_NS && !node->is_lost)
+        daemon->death_is_seen_by = daemon->link->far_end;
+    break_links_of(daemon, node->is_lost);
+    coordinator_stop(&daemon->coordinator);
+}
+
+/* What the others have sent until they give up is still read when the daemon wakes. */
+static void give_up_on_paused(void *subject, UNUSED uint64_t token) {
+    struct daemon *daemon = subject;
+    if (daemon->link && daemon->link->far_end != daemon)
+        link_break(daemon->link, false);
+    LIST_FOR_EACH_OF (struct link, link, &daemon->coordinator.links)
+        if (link->daemon != daemon)
+            link_break(link, false);
 }
 
 void daemon_pause(struct node_state *node, uint64_t pause_ns) {
+    node->daemon->paused_since_ns = real_ns();
     node->daemon->paused_until_ns = sim.now_ns + pause_ns;
-    for (struct node_state *other = sim.nodes + 1; other < sim.nodes + sim.node_count; other++)
-        if (pause_ns > HEARTBEAT_LIMIT_NS && (other == node || node == sim.nodes))
-            break_link(other->daemon, HEARTBEAT_LIMIT_NS / 4);
+    if (pause_ns > HEARTBEAT_LIMIT_NS)
+        schedule(notice_ns(true), give_up_on_paused, node->daemon, 0);
 }
 
 bool daemon_defers(const struct daemon *daemon, void (*run)(void *, uint64_t), void *subject,
                    uint64_t token) {
-    bool is_paused = daemon->paused_until_ns > sim.now_ns;
-    if (is_paused)
+    if (daemon_is_paused(daemon))
         schedule(daemon->paused_until_ns - sim.now_ns, run, subject, token);
-    return is_paused;
+    return daemon_is_paused(daemon);
 }
 
-void node_cut_off(struct node_state *node, bool is_cut_off) {
-    node->is_cut_off = is_cut_off;
-    if (is_cut_off)
-        break_link(node->daemon, HEARTBEAT_LIMIT_NS / 4);
+void node_move(struct node_state *node, uint64_t side) {
+    node->side = side;
+    for (struct node_state *other = sim.nodes; other < sim.nodes + sim.node_count; other++)
+        LIST_FOR_EACH_OF (struct link, link, &other->daemon->coordinator.links)
+            if (link->daemon->node->side != other->side)
+                link_break(link, true);
 }

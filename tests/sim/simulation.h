@@ -1,15 +1,20 @@
 /* A simulated cluster with one accumulator. Only the state machines are real: the round
- * coordinator, the participants and each member's state in the library. Time, the network, memory
- * and arithmetic are simulated, and follow from a seed. */
+ * coordinator, an elected coordinator's mandate, the participants and each member's state in the
+ * library. Time, the network, etcd, memory and arithmetic are simulated, and follow from a seed. */
 #pragma once
 
 #include "base/running_clock.h"
+#include "daemon/cluster/mandate.h"
 #include "daemon/elastic/participant/participant.h"
 #include "daemon/elastic/round_coordinator/round_coordinator.h"
 #include "libclient/elastic/standing.h"
 #include "tests/support/reference.h"
 
 enum { MOST_NODES = 4, MOST_TRAINERS = 24, MOST_TERMS = 96 };
+
+#define HEARTBEAT_NS (4 * NS_PER_MS)
+#define HEARTBEAT_LIMIT_NS (5 * HEARTBEAT_NS)
+#define LEASE_NS (MANDATE_INTERVALS * HEARTBEAT_NS)
 
 /* What a buffer holds, in place of numbers. */
 struct content {
@@ -20,22 +25,74 @@ struct content {
     bool has_nan, is_junk;
 };
 
-/* One run of a daemon. Node 0 is the coordinator. */
+/* From a daemon to a coordinator, which may be the same daemon. */
+struct link {
+    struct list link; /* among the coordinator's, until that learns of a break */
+    struct daemon *daemon, *far_end;
+    uint64_t epoch;            /* as the coordinator knows it; 0 while the node is not admitted */
+    uint64_t busy_until_ns[2]; /* by direction, so that packets keep their order */
+    uint64_t broke_ns;         /* or NEVER_NS */
+    uint64_t silent_since_ns;  /* the same moment, by real_ns */
+};
+
+enum direction { UP, DOWN };
+enum packet_kind { PACKET_MESSAGE, PACKET_EPOCH, PACKET_REPORTED };
+
+struct packet {
+    struct link *link;
+    enum packet_kind kind;
+    uint64_t epoch, arrival_ns;
+    size_t bytes;
+    struct message message[];
+};
+
+struct coordinator {
+    struct list links;
+    struct mandate mandate;
+    bool has_rounds;
+    struct round_coordinator rounds;
+    struct running_clock clock;
+    uint64_t alarm_ns;
+};
+
+/* What a visit to etcd has found. */
+struct findings {
+    uint64_t asked_ns;
+    struct daemon *elected; /* or NULL */
+    uint64_t revision;
+    uint64_t listed[MOST_NODES];
+    size_t listed_count;
+};
+
+/* One run of a daemon. Its address is its id. */
 struct daemon {
     struct node_state *node;
     bool is_alive;
-    uint64_t link;             /* the link to the coordinator, as this node knows it; 0 for none */
-    uint64_t far_link;         /* the same link, as the coordinator knows it */
-    uint64_t busy_until_ns[2]; /* by direction, so that messages keep their order */
-    uint64_t disconnections;   /* how often the daemon has been cut off */
-    uint64_t paused_until_ns;
+    struct link *link;       /* to its coordinator, until it learns of a break; or NULL */
+    uint64_t epoch;          /* as it knows it; 0 while it is not admitted */
+    uint64_t disconnections; /* how often the daemon has been cut off */
+    uint64_t paused_since_ns /* by real_ns */, paused_until_ns;
     uint32_t memory[MAX_SITES]; /* by site, the number of buffers that have pages */
     struct host *host;          /* the one that takes new members, or NULL */
+    struct coordinator coordinator;
+
+    struct daemon *followed, *death_is_seen_by;
+    uint64_t lease_end_ns;
+    struct findings found; /* by the last visit, which may not have returned */
+    struct findings taken; /* the last in which it was the coordinator */
 };
 
 struct node_state {
     struct daemon *daemon; /* the latest run */
-    bool is_cut_off;
+    uint64_t side;         /* of a partition; only nodes on one side reach each other */
+    bool is_lost;          /* for good, and without a sign */
+};
+
+struct etcd {
+    struct daemon *elected; /* the latest */
+    uint64_t revision;
+    bool is_held; /* its record has not been found to have expired */
+    bool is_down;
 };
 
 /* A participant, and what stands in for its memory and transport. */
@@ -80,9 +137,10 @@ struct simulation {
     struct node_state nodes[MOST_NODES];
     struct trainer trainers[MOST_TRAINERS];
     struct list hosts;
-    struct round_coordinator *coordinator; /* NULL while there is none */
-    struct running_clock round_coordinator_clock;
-    uint64_t round_coordinator_alarm_ns;
+    uint64_t last_epoch;
+    bool elects;        /* otherwise node 0 is the coordinator */
+    bool has_one_fault; /* the loss of the coordinator, which may cost the others nothing */
+    struct etcd etcd;
 };
 
 extern struct simulation sim;
@@ -111,6 +169,29 @@ static inline uint64_t delay(uint64_t usual_ns) {
     return 1 + draw(draw(16) ? usual_ns : 12 * usual_ns);
 }
 
+static inline ptrdiff_t number_of(const struct daemon *daemon) {
+    return daemon->node - sim.nodes;
+}
+
+static inline struct daemon *latest_coordinator(void) {
+    return sim.elects ? sim.etcd.elected : sim.nodes->daemon;
+}
+
+static inline bool daemon_is_paused(const struct daemon *daemon) {
+    return daemon->paused_until_ns > sim.now_ns;
+}
+
+/* Whether it has a sound link to the latest coordinator, and both ends know it as admitted. */
+static inline bool daemon_is_admitted(const struct daemon *daemon) {
+    const struct link *link = daemon->link;
+    return daemon->epoch && link->epoch == daemon->epoch && link->broke_ns == NEVER_NS &&
+           link->far_end == latest_coordinator();
+}
+
+static inline bool packet_is_lost(const struct packet *packet) {
+    return packet->link->broke_ns <= packet->arrival_ns;
+}
+
 /* event_queue.c */
 
 /* Zeroed memory that lasts until the seed's end. */
@@ -129,8 +210,31 @@ void daemon_pause(struct node_state *node, uint64_t pause_ns);
 /* If the daemon is paused, schedules `run` for when it wakes, and returns true. */
 bool daemon_defers(const struct daemon *daemon, void (*run)(void *subject, uint64_t token),
                    void *subject, uint64_t token);
-void node_cut_off(struct node_state *node, bool is_cut_off);
+/* Leaves its coordinator for that one, or for none. */
+void daemon_follow(struct daemon *daemon, struct daemon *elected);
+void node_move(struct node_state *node, uint64_t side);
+void link_transmit(struct link *link, enum direction direction, enum packet_kind kind,
+                   const struct message *message, size_t bytes);
+void link_break(struct link *link, bool is_silent);
+void reach_node(void *packet, uint64_t token);
 void tell_round_coordinator(struct daemon *daemon, const struct message *message, size_t bytes);
+
+/* coordinator.c */
+
+void coordinator_init(struct coordinator *coordinator);
+/* It has died, or another has been elected. */
+void coordinator_stop(struct coordinator *coordinator);
+void coordinator_confirm(struct coordinator *coordinator, const struct findings *findings);
+void coordinator_admit(struct link *link);
+void coordinator_lose_link(void *link, uint64_t token);
+void reach_coordinator(void *packet, uint64_t token);
+/* That of the latest coordinator; NULL while it has none. */
+const struct round_coordinator *latest_round_coordinator(void);
+
+/* election.c */
+
+void election_join(struct daemon *daemon);
+bool election_lists(const struct daemon *daemon);
 
 /* host.c */
 
@@ -184,6 +288,11 @@ enum counter {
     COUNTER_REFUSAL,
     COUNTER_PAUSE,
     COUNTER_SUSPENSION,
+    COUNTER_LOST_COORDINATOR,
+    COUNTER_CUT_OFF_COORDINATOR,
+    COUNTER_STOPPED_COORDINATOR,
+    COUNTER_SUCCESSOR,
+    COUNTER_ROUND_WITHOUT_LEASE,
     COUNTER_COUNT
 };
 extern uint64_t counters[COUNTER_COUNT];

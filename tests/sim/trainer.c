@@ -78,15 +78,16 @@ static int read_view(struct trainer *trainer) {
 }
 
 static int deliver(struct trainer *trainer, const struct member_request *request) {
+    enum request_effect effect = contributor_foresee_request(trainer->contributor, request);
     int status = contributor_handle_request(trainer->contributor, request);
     CHECK(status == 0 || status == GRADBUS_ELATE, "%s: %s", name_of(trainer), error_text());
     if (request->verb >= VERB_SUBMIT && request->verb <= VERB_RESTORE)
         trainer->acted_ns = sim.now_ns;
     if (request->verb >= VERB_SUBMIT && request->verb <= VERB_RELEASE &&
-        trainer->host->daemon->link == trainer->host->daemon->far_link &&
-        trainer->host->daemon->link)
+        daemon_is_admitted(trainer->host->daemon))
         trainer->progress_ns = sim.now_ns;
-    host_advance(trainer->host);
+    if (effect != EFFECT_NONE)
+        host_advance(trainer->host);
     return status;
 }
 

@@ -57,6 +57,7 @@ struct checker {
     size_t half_bytes;
     const uint32_t *nodes; /* by rank, as reference_reduce_across takes them; NULL on one node */
     bool is_wide;
+    bool rounds_like_nccl; /* so integers stand in where the order of operands would show */
 };
 
 /* `bytes` is the most that either buffer of a test case takes. */

@@ -48,6 +48,11 @@ void daemon_select(int node) {
     current = &daemons[node];
 }
 
+const char *daemon_program(void) {
+    const char *program = getenv("GRADBUS_DAEMON");
+    return program ? program : GRADBUSD;
+}
+
 void daemon_start_with(const char *const *flags) {
     static int count;
     if (!*current->address)
@@ -62,8 +67,7 @@ void daemon_start_with(const char *const *flags) {
             arguments[4 + index] = flags[index];
         dup2(current->log, STDERR_FILENO);
         setenv("TSAN_OPTIONS", "halt_on_error=1 suppressions=" SYSTEM_TESTS "/tasks.tsan", 1);
-        const char *program = getenv("GRADBUS_DAEMON");
-        execv(program ? program : GRADBUSD, (char *const *)arguments);
+        execv(daemon_program(), (char *const *)arguments);
         _exit(1);
     }
     daemon_await_log("listening");
@@ -71,6 +75,10 @@ void daemon_start_with(const char *const *flags) {
 
 void daemon_start(const char *flag, const char *other_flag) {
     daemon_start_with((const char *[]){flag, other_flag, NULL});
+}
+
+pid_t daemon_pid(void) {
+    return current->pid;
 }
 
 void daemon_signal(int number) {

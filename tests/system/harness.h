@@ -29,11 +29,13 @@ void daemon_start(const char *flag, const char *other_flag);
 /* The list ends with NULL. */
 void daemon_start_with(const char *const *flags);
 void daemon_stop(void);
+const char *daemon_program(void);
 /* Makes that daemon the one that these calls are about. A rank starts with its own. */
 void daemon_select(int node);
 
 /* Replaces the test's daemon with one that has this flag. */
 void daemon_restart(const char *flag);
+pid_t daemon_pid(void);
 void daemon_signal(int number);
 /* Waits until the log holds the text. */
 void daemon_await_log(const char *text);

@@ -10,7 +10,7 @@
 enum { FIRST_PORT = 10000, PORT_COUNT = 20000 };
 
 static char folder[64], key_path[80], coordinator[40];
-static const char *extra_flag;
+static const char *extra_flag, *listen_ip;
 static int node_count;
 static int placed[MOST_RANKS];
 static uint32_t ordered[MOST_RANKS];
@@ -29,13 +29,14 @@ static int find_port(void) {
 }
 
 static void start_node(int node) {
-    char name[16];
+    char name[16], any_port[40];
+    snprintf(any_port, sizeof any_port, "%s:0", listen_ip);
     snprintf(name, sizeof name, "n%d", node);
     daemon_select(node);
     /* The heartbeat limit is long, so that only tests of silence depend on the machine's load. */
-    daemon_start_with((const char *[]){
-        "--node", name, "--listen", node ? "127.0.0.1:0" : coordinator, "--coordinator",
-        coordinator, "--key-file", key_path, "--heartbeat-limit=60", extra_flag, NULL});
+    daemon_start_with((const char *[]){"--node", name, "--listen", node ? any_port : coordinator,
+                                       "--coordinator", coordinator, "--key-file", key_path,
+                                       "--heartbeat-limit=60", extra_flag, NULL});
 }
 
 static void stop_all(void) {
@@ -45,10 +46,14 @@ static void stop_all(void) {
     }
 }
 
+void nodes_listen_at(const char *ip) {
+    listen_ip = ip;
+}
+
 void nodes_start(int count, const char *flag) {
     stop_all();
     extra_flag = flag;
-    snprintf(coordinator, sizeof coordinator, "127.0.0.1:%d", find_port());
+    snprintf(coordinator, sizeof coordinator, "%s:%d", listen_ip, find_port());
     for (; node_count < count; node_count++)
         start_node(node_count);
     for (int node = count; node--;) {
@@ -70,6 +75,7 @@ void nodes_signal(int node, int number) {
 
 int nodes_set_up(UNUSED void **state) {
     harness_prepare();
+    listen_ip = "127.0.0.1";
     snprintf(folder, sizeof folder, "/tmp/gradbus-nodes-XXXXXX");
     REQUIRE(mkdtemp(folder));
     snprintf(key_path, sizeof key_path, "%s/key", folder);

@@ -8,6 +8,8 @@
 int nodes_set_up(void **state);
 int nodes_tear_down(void **state);
 
+/* In place of 127.0.0.1, for the rest of the test. */
+void nodes_listen_at(const char *ip);
 /* Replaces any cluster, and returns once all have been admitted. `flag` may be NULL. */
 void nodes_start(int count, const char *flag);
 /* For a node whose daemon has been ended. It does not wait for admission. */

@@ -370,10 +370,12 @@ TEST(rounds_pause_without_the_coordinator_and_lose_nothing) {
 }
 
 TEST(a_newcomer_whose_node_lacks_a_transport_is_told_so) {
-    nodes_start(2, NULL);
+    nodes_start(2, "--trusted-network");
     nodes_signal(1, SIGKILL);
+    setenv("GRADBUS_TRANSPORT", "ucx", true);
     setenv("UCX_TLS", "absent", true);
     nodes_start_again(1);
+    unsetenv("GRADBUS_TRANSPORT");
     unsetenv("UCX_TLS");
     struct member holder = member_join(0, 0, (options){0});
     members_train(&holder, 1, 1);

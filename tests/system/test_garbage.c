@@ -264,7 +264,7 @@ static void scribble_on_shared_memory(void) {
                 scramble((char *)ring_entry(map, 0, sequence) + random_below(&rng, 48), 4, &rng);
             sched_yield();
         }
-        scramble(map->page, offsetof(struct channel_page, rings[0].eager), &rng);
+        scramble(map->page, channel_area_offset(1, 0) + offsetof(struct rank_area, eager), &rng);
         if (round % 2)
             scramble(self.group->group_page.shared, group_page_bytes(1), &rng);
         gradbus_disconnect(self.client);

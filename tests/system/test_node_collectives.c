@@ -1,4 +1,5 @@
 /* Every collective across nodes, in any placement, against the reference. */
+#include "tests/support/reference.h"
 #include "tests/system/collective_checker.h"
 #include "tests/system/nodes.h"
 
@@ -63,6 +64,54 @@ TEST(middling_results_match_the_reference) {
     nodes_start(5, "--loop=epoll");
     team_run(nodes_place("0110"), run_drawn_cases);
     team_run(nodes_place("431021"), run_drawn_cases);
+}
+
+/* Ranks offer to assist whenever a side is ordinary, so MIXED has nodes that assist and nodes that
+ * do not, and inputs in daemon buffers. The last round is short, and some of its lanes empty. */
+static void reduce_with_assistance(struct rank *self) {
+    enum { ROUND_BYTES = 512 << 10 };
+    struct checker checker = open_checker(self, self->group, ROUND_BYTES + 1024);
+    for (uint64_t seed = 0; seed < 16; seed++) {
+        struct test_case test_case = test_case_draw(seed, ROUND_BYTES);
+        test_case.kind = ALLREDUCE;
+        test_case.mix = seed % 4 ? MIXED : ALL_ORDINARY;
+        test_case.dtype = seed % 2 ? test_case.dtype : seed % 3 ? GRADBUS_F32 : GRADBUS_BF16;
+        test_case.count =
+            (seed % 2 ? ROUND_BYTES / 2 : ROUND_BYTES) / reference_size(test_case.dtype) + seed * 7;
+        checker_run(&checker, &test_case);
+    }
+    checker_close(self->client, &checker);
+}
+
+TEST(ranks_that_assist_give_the_same_bits) {
+    nodes_start(3, "--network-threads=2");
+    team_run(nodes_place("0100"), reduce_with_assistance);
+    team_run(nodes_place("1202"), reduce_with_assistance);
+}
+
+static void forward_every_kind(struct rank *self) {
+    enum { CELL_BYTES = 4096 };
+    struct checker checker = open_checker(self, self->group, (size_t)self->size * CELL_BYTES);
+    for (uint64_t seed = 0; seed < 3 * (uint64_t)COLLECTIVE_KINDS; seed++) {
+        static const size_t counts[] = {3, 24, CELL_BYTES / sizeof(float)};
+        checker_run(&checker,
+                    &(struct test_case){(enum collective_kind)(seed / 3), GRADBUS_F32, GRADBUS_SUM,
+                                        counts[seed % 3], .mix = MIXED, .seed = seed});
+    }
+    checker_close(self->client, &checker);
+    float floats[CELL_BYTES];
+    FAILS(sum_and_check(self->group, floats, self->index == 5 ? CELL_BYTES : 1, NULL),
+          GRADBUS_EMISMATCH, "rank 5 (pid %d on node n5) passed %d elements", shared->pids[5],
+          CELL_BYTES);
+    require_working(self->group);
+}
+
+/* The last step carries three envelopes of four, all four, and one of eight. */
+TEST(envelopes_that_are_forwarded_give_the_same_bits_and_the_same_mismatch) {
+    static const char *const placements[] = {"01234560", "01234567", "0123456783"};
+    nodes_start(9, NULL);
+    for (size_t index = 0; index < ARRAY_LENGTH(placements); index++)
+        team_run(nodes_place(placements[index]), forward_every_kind);
 }
 
 /* With the descriptors, in one exchange, and in pieces over several rounds. */
@@ -217,6 +266,8 @@ int main(int argc, char **argv) {
         NODES_TEST(small_results_match_the_reference),
         NODES_TEST(large_results_match_the_reference),
         NODES_TEST(middling_results_match_the_reference),
+        NODES_TEST(ranks_that_assist_give_the_same_bits),
+        NODES_TEST(envelopes_that_are_forwarded_give_the_same_bits_and_the_same_mismatch),
         NODES_TEST(integer_averages_are_exact_across_nodes),
         NODES_TEST(partial_sums_of_16_bit_floats_travel_as_the_group_asks),
         NODES_TEST(more_operations_than_the_ring_holds_run_on_independent_channels),

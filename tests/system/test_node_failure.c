@@ -55,6 +55,13 @@ TEST(a_dead_rank_fails_the_group_on_every_node_by_name) {
         team_signal(turn % 2 ? 0 : 2, SIGKILL);
         team_finish();
     }
+    /* One of two that assist. */
+    for (int turn = 0; turn < 3; turn++) {
+        start_team("0121", "rank 3 (pid", 3);
+        usleep((useconds_t)turn * 1700);
+        team_signal(3, SIGKILL);
+        team_finish();
+    }
 }
 
 TEST(a_dead_daemon_fails_the_group_by_name_and_rejoins_when_restarted) {
@@ -103,10 +110,11 @@ static void stall(struct rank *self) {
 
 TEST(a_stalled_rank_on_another_node_is_named_and_left_behind) {
     nodes_start(2, NULL);
-    for (int turn = 0; turn < 2; turn++) {
+    /* Rank 3 waits for it to call, and then to stage, and is not blamed for that. */
+    for (int turn = 0; turn < 3; turn++) {
         stops_in_mid_operation = turn;
-        survivors = turn ? 2 : 3;
-        team_start(nodes_place(turn ? "001" : "0011"), stall);
+        survivors = turn == 1 ? 2 : 3;
+        team_start(nodes_place(turn == 1 ? "001" : "0011"), stall);
         team_await_stop(2);
         shared->counters[RUNNING]++;
         AWAIT(shared->counters[DONE] == survivors);
@@ -146,6 +154,8 @@ static void leave_at_once(struct rank *self) {
 TEST(a_rank_may_leave_as_soon_as_its_own_call_has_returned) {
     nodes_start(3, NULL);
     team_run(nodes_place("0112"), leave_at_once);
+    /* Both ranks of node 1 assist. */
+    team_run(nodes_place("0121"), leave_at_once);
 }
 
 static void abort_on_one_node(struct rank *self) {
@@ -314,7 +324,9 @@ TEST(a_transport_that_is_not_there_is_named_and_no_peer_is_blamed) {
     const char *const settings[] = {"absent", "absent,self"};
     for (size_t index = 0; index < ARRAY_LENGTH(settings); index++) {
         setenv("UCX_TLS", settings[index], true);
-        nodes_start(2, NULL);
+        setenv("GRADBUS_TRANSPORT", "ucx", true);
+        nodes_start(2, "--trusted-network");
+        unsetenv("GRADBUS_TRANSPORT");
         unsetenv("UCX_TLS");
         team_start_unjoined(nodes_place("01"), be_told_of_ucx);
         team_finish();

@@ -30,8 +30,7 @@ TEST(splits_give_groups_within_and_across_nodes_and_leave_nothing_behind) {
     daemon_select(1);
     size_t descriptors = daemon_descriptors();
     team_run(nodes_place("001122"), split_in_turn);
-    /* UCX keeps a few for the process. */
-    AWAIT(daemon_descriptors() <= descriptors + 4);
+    AWAIT(daemon_descriptors() <= descriptors);
 }
 
 static int join(const struct rank *self, int rank, int size, uint64_t timeout_ms, uint64_t flags) {

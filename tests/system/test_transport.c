@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <dirent.h>
 #include <dlfcn.h>
+#include <glob.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -16,7 +17,9 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "daemon/transport/connector.h"
 #include "daemon/transport/transport.h"
+#include "daemon/transport/ucx.h"
 #include "tests/support/require.h"
 #include "tests/support/unit.h"
 
@@ -42,6 +45,30 @@ struct member {
     unsigned seed;
 };
 
+static struct cluster_options options;
+
+static int seal(UNUSED void **state) {
+    options = (struct cluster_options){.key = {{1, 2, 3}}, .network_threads = 1};
+    return unsetenv("GRADBUS_TRANSPORT");
+}
+
+static int seal_on_threads(void **state) {
+    seal(state);
+    options.network_threads = 3;
+    return 0;
+}
+
+static int trust(void **state) {
+    seal(state);
+    options.is_trusted = true;
+    return 0;
+}
+
+static int use_ucx(void **state) {
+    trust(state);
+    return setenv("GRADBUS_TRANSPORT", "ucx", true);
+}
+
 static struct net_address address_of(const char *ip) {
     struct net_address address = {0};
     REQUIRE(inet_pton(AF_INET6, ip, address.ip) == 1);
@@ -59,7 +86,7 @@ static void meet(struct member *self) {
 
 static void publish(struct member *self) {
     struct net_address own = address_of(self->ip);
-    SUCCEED(transport_new(&own, self->node, self->count, &self->transport));
+    SUCCEED(transport_new(&options, &own, self->node, self->count, &self->transport));
     size_t bytes;
     const void *address = transport_address(self->transport, &bytes);
     memcpy(self->shared->nodes[self->node].address, address, bytes);
@@ -184,6 +211,86 @@ TEST(messages_of_any_size_reach_the_right_node) {
     run_nodes((struct member){.count = MAX_NODES}, exchange_all_sizes);
 }
 
+static struct ucx real_ucx;
+static int registrations, uses;
+
+static ucs_status_t count_map(ucp_context_h context, const ucp_mem_map_params_t *parameters,
+                              ucp_mem_h *handle) {
+    registrations++;
+    return real_ucx.ucp_mem_map(context, parameters, handle);
+}
+
+static ucs_status_t count_unmap(ucp_context_h context, ucp_mem_h handle) {
+    registrations--;
+    return real_ucx.ucp_mem_unmap(context, handle);
+}
+
+static ucs_status_t refuse_map(UNUSED ucp_context_h context,
+                               UNUSED const ucp_mem_map_params_t *parameters,
+                               UNUSED ucp_mem_h *handle) {
+    return UCS_ERR_IO_ERROR;
+}
+
+static void *count_send(ucp_ep_h endpoint, const void *data, size_t bytes, ucp_tag_t tag,
+                        const ucp_request_param_t *parameters) {
+    uses += !!(parameters->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH);
+    return real_ucx.ucp_tag_send_nbx(endpoint, data, bytes, tag, parameters);
+}
+
+static void *count_receive(ucp_worker_h worker, void *data, size_t bytes, ucp_tag_t tag,
+                           ucp_tag_t mask, const ucp_request_param_t *parameters) {
+    uses += !!(parameters->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH);
+    return real_ucx.ucp_tag_recv_nbx(worker, data, bytes, tag, mask, parameters);
+}
+
+/* Sends the first `bytes` and receives behind them. Returns how many of the two were registered. */
+static int swap_in(struct member *self, uint8_t *memory, size_t bytes) {
+    uint32_t other = !self->node;
+    struct transport_batch batch = {0};
+    uses = 0;
+    memset(memory + bytes, 0, bytes);
+    for (size_t i = 0; i < bytes; i++)
+        memory[i] = byte_of(self->node, other, i);
+    transport_receive(self->transport, other, 0, memory + bytes, bytes, NULL, &batch);
+    transport_send(self->transport, other, 0, memory, bytes, &batch);
+    finish(self, &batch);
+    for (size_t i = 0; i < bytes; i++)
+        REQUIRE(memory[bytes + i] == byte_of(other, self->node, i));
+    meet(self);
+    return uses;
+}
+
+static void exchange_in_registered_memory(struct member *self) {
+    static uint8_t memory[MIB];
+    /* So that TCP takes the protocols that RDMA does. */
+    setenv("UCX_RNDV_THRESH", "64k", true);
+    setenv("UCX_ZCOPY_THRESH", "4k", true);
+    join(self);
+    real_ucx = ucx;
+    ucx.ucp_mem_map = count_map;
+    ucx.ucp_mem_unmap = count_unmap;
+    ucx.ucp_tag_send_nbx = count_send;
+    ucx.ucp_tag_recv_nbx = count_receive;
+    transport_register(self->transport, memory, 512 * KIB);
+    for (size_t bytes = 4; bytes <= 256 * KIB; bytes *= 16)
+        REQUIRE(swap_in(self, memory, bytes) == 2);
+    REQUIRE(swap_in(self, memory + 1, 256 * KIB) == 1);
+    REQUIRE(registrations == 1);
+    transport_unregister(self->transport, memory);
+    REQUIRE(registrations == 0 && swap_in(self, memory, 256 * KIB) == 0);
+    ucx.ucp_mem_map = refuse_map;
+    transport_register(self->transport, memory, MIB);
+    REQUIRE(swap_in(self, memory, 256 * KIB) == 0);
+    ucx.ucp_mem_map = count_map;
+    transport_register(self->transport, memory, MIB);
+    leave(self);
+    REQUIRE(registrations == 0);
+}
+
+TEST(memory_is_registered_once_for_all_messages_within_it) {
+    run_nodes((struct member){.count = 2}, exchange_in_registered_memory);
+}
+
 TEST(any_loopback_address_will_do) {
     run_nodes((struct member){.count = 2, .ip = "::ffff:127.0.1.1"}, exchange_all_sizes);
     run_nodes((struct member){.count = 2, .ip = "::1"}, exchange_all_sizes);
@@ -272,19 +379,19 @@ TEST(a_node_that_left_is_missed_only_when_needed) {
 
 static void connect_too_late(struct member *self) {
     publish(self);
-    if (self->node == 1)
+    if (self->node == 0)
         leave(self);
     meet(self);
-    if (self->node == 1)
+    if (self->node == 0)
         return;
     struct transport_batch batch = {0};
-    uint32_t culprit = 1;
-    int status = connect_to(self, 1);
+    uint32_t culprit = 0;
+    int status = connect_to(self, 0);
     if (status == 0) {
-        transport_receive(self->transport, 1, 0, NULL, 0, NULL, &batch);
+        transport_receive(self->transport, 0, 0, NULL, 0, NULL, &batch);
         status = await(self, &batch, &culprit);
     }
-    REQUIRE(status == GRADBUS_EPEER_LOST && culprit == 1);
+    REQUIRE(status == GRADBUS_EPEER_LOST && culprit == 0);
 }
 
 TEST(a_node_that_is_gone_before_the_connection_is_lost) {
@@ -370,14 +477,21 @@ static void survive(struct member *self) {
     struct traffic *traffic = traffic_new(self);
     int status = traffic_run(self, traffic, UINT_MAX);
     REQUIRE_THAT(status == GRADBUS_EPEER_LOST, "%s", error_text());
-    /* Only zeros are sent, so whatever else has arrived is part of a damaged message. */
-    REQUIRE(memcmp(traffic->memory, traffic->memory + 1, WINDOW * self->count * TRAFFIC_BYTES) ==
-            0);
+    /* Only zeros are sent, so whatever else has arrived is damaged, or is still sealed. */
+    REQUIRE(!options.is_trusted || memcmp(traffic->memory, traffic->memory + 1,
+                                          WINDOW * self->count * TRAFFIC_BYTES) == 0);
     traffic_end(self, traffic);
+}
+
+/* Only UCX misses a node that never connected. */
+static void await_first_connections(struct member *self) {
+    if (!getenv("GRADBUS_TRANSPORT"))
+        exchange(self, 8, UINT64_C(1) << 32, false);
 }
 
 static void die_under_traffic(struct member *self) {
     join(self);
+    await_first_connections(self);
     if (self->node == self->seed % self->count) {
         traffic_run(self, traffic_new(self), random_passes(self));
         raise(SIGKILL);
@@ -400,6 +514,7 @@ static void leave_under_traffic(struct member *self) {
         bool is_connected = true;
         for (uint32_t node = 0; node < self->count; node++)
             is_connected &= node == self->node || connect_to(self, node) == 0;
+        await_first_connections(self);
         unsigned passes = random_passes(self);
         if (is_connected && self->node == repeat % self->count) {
             struct traffic *traffic = traffic_new(self);
@@ -512,18 +627,25 @@ TEST(ucx_takes_no_signals_and_shares_no_memory) {
 
 static void start_badly(struct member *self) {
     struct net_address own = address_of(self->ip), foreign = address_of("2001:db8::1");
-    REQUIRE(transport_new(&own, 2, 2, &self->transport) == GRADBUS_EINVAL);
-    REQUIRE(transport_new(&own, 0, 1025, &self->transport) == GRADBUS_ELIMIT);
-    REQUIRE(transport_new(&foreign, 0, 2, &self->transport) == GRADBUS_EINVAL);
+    REQUIRE(transport_new(&options, &own, 2, 2, &self->transport) == GRADBUS_EINVAL);
+    REQUIRE(transport_new(&options, &own, 0, 1025, &self->transport) == GRADBUS_ELIMIT);
+    REQUIRE(transport_new(&options, &foreign, 0, 2, &self->transport) < 0);
     REQUIRE(strstr(error_text(), "2001:db8::1"));
     setenv("UCX_NET_DEVICES", "absent0", true);
-    REQUIRE(transport_new(&own, 0, 2, &self->transport) < 0);
+    REQUIRE(transport_new(&options, &own, 0, 2, &self->transport) < 0);
     REQUIRE_THAT(strstr(error_text(), "absent0"), "%s", error_text());
-    unsetenv("UCX_NET_DEVICES");
-    SUCCEED(transport_new(&own, 0, 2, &self->transport));
+    setenv("UCX_NET_DEVICES", "lo", true);
+    SUCCEED(transport_new(&options, &own, 0, 2, &self->transport));
     REQUIRE(transport_connect(self->transport, 0, "", 1) == GRADBUS_EINVAL);
     REQUIRE(transport_connect(self->transport, 2, "", 1) == GRADBUS_EINVAL);
     REQUIRE(transport_connect(self->transport, 1, "", 0) == GRADBUS_EPROTOCOL);
+    struct transport *second;
+    options.is_trusted = false;
+    setenv("GRADBUS_TRANSPORT", "ucx", true);
+    REQUIRE(transport_new(&options, &own, 0, 2, &second) == GRADBUS_EINVAL);
+    REQUIRE(strstr(error_text(), "needs --trusted-network"));
+    setenv("GRADBUS_TRANSPORT", "udp", true);
+    REQUIRE(transport_new(&options, &own, 0, 2, &second) == GRADBUS_EINVAL);
 }
 
 TEST(bad_settings_are_explained) {
@@ -548,7 +670,7 @@ static void run_out_of_ports(struct member *self) {
     struct sockaddr_in taken = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     socklen_t bytes = sizeof taken;
     int fd = socket(AF_INET, SOCK_STREAM, 0);
-    REQUIRE(bind(fd, (struct sockaddr *)&taken, bytes) == 0 &&
+    REQUIRE(bind(fd, (struct sockaddr *)&taken, bytes) == 0 && listen(fd, 1) == 0 &&
             getsockname(fd, (struct sockaddr *)&taken, &bytes) == 0);
     char range[16];
     snprintf(range, sizeof range, "%d-%d", ntohs(taken.sin_port) - 1, ntohs(taken.sin_port));
@@ -556,9 +678,9 @@ static void run_out_of_ports(struct member *self) {
     struct net_address own = address_of(self->ip);
     struct transport *second;
     /* Another program may have the range's other port. */
-    int status = transport_new(&own, 0, 2, &self->transport);
+    int status = transport_new(&options, &own, 0, 2, &self->transport);
     if (status == 0)
-        status = transport_new(&own, 0, 2, &second);
+        status = transport_new(&options, &own, 0, 2, &second);
     REQUIRE(status == GRADBUS_ELIMIT && strstr(error_text(), range));
 }
 
@@ -566,22 +688,120 @@ TEST(a_full_port_range_is_an_error) {
     run_nodes((struct member){.count = 1}, run_out_of_ports);
 }
 
+static void disagree_on_trust(struct member *self) {
+    options.is_trusted = self->node;
+    publish(self);
+    REQUIRE(connect_to(self, !self->node) == GRADBUS_EMISMATCH);
+    REQUIRE(strstr(error_text(), "--trusted-network"));
+}
+
+TEST(nodes_that_disagree_on_trust_do_not_connect) {
+    run_nodes((struct member){.count = 2}, disagree_on_trust);
+}
+
+static void call_with_another_key(struct member *self) {
+    options.key.bytes[0] = (uint8_t)self->node;
+    join(self);
+    struct transport_batch batch = {0};
+    uint32_t culprit;
+    transport_send(self->transport, !self->node, 0, "secret", 6, &batch);
+    if (self->node == 1)
+        REQUIRE(await(self, &batch, &culprit) == GRADBUS_EPEER_LOST);
+    meet(self);
+    REQUIRE(batch.pending == 1);
+}
+
+TEST(a_node_with_another_key_gets_no_connection) {
+    run_nodes((struct member){.count = 2}, call_with_another_key);
+}
+
+static int call_port_of(const struct member *self, uint32_t node) {
+    struct connector_address address;
+    memcpy(&address, self->shared->nodes[node].address, sizeof address);
+    int fd = address_connect(&address.place);
+    REQUIRE(fd >= 0 && poll(&(struct pollfd){fd, POLLOUT}, 1, -1) == 1);
+    return fd;
+}
+
+/* Node 1's call comes behind strangers, most of which never finish a hello. */
+static void connect_among_strangers(struct member *self) {
+    enum { STRANGERS = 5 * CONNECTOR_MOST_STRANGERS };
+    static const char junk[200] = {1};
+    publish(self);
+    int descriptors = count_descriptors();
+    for (size_t index = 0; self->node == 1 && index < STRANGERS; index++)
+        REQUIRE(write(call_port_of(self, 0), junk, index % 5 ? index % 5 - 1 : sizeof junk) >= 0);
+    SUCCEED(connect_to(self, !self->node));
+    exchange(self, MIB, 0, false);
+    REQUIRE(self->node == 1 || count_descriptors() <= descriptors + 1 + CONNECTOR_MOST_STRANGERS);
+}
+
+TEST(strangers_keep_no_node_out_and_hold_few_descriptors) {
+    run_nodes((struct member){.count = 2}, connect_among_strangers);
+}
+
+static int count_threads(void) {
+    glob_t found;
+    REQUIRE(glob("/proc/self/task/*", 0, NULL, &found) == 0);
+    int count = (int)found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+static void use_unequal_threads(struct member *self) {
+    options.network_threads = self->node ? 3 : MAX_NETWORK_THREADS;
+    join(self);
+    int threads = count_threads();
+    exchange(self, MIB, 0, false);
+    REQUIRE(count_threads() == threads);
+    for (uint64_t tag = 1; tag < 8; tag++)
+        exchange(self, MIB, tag, tag % 2);
+    REQUIRE(count_threads() == threads + 2);
+}
+
+TEST(further_threads_start_when_needed_and_are_as_many_as_both_nodes_allow) {
+    run_nodes((struct member){.count = 2}, use_unequal_threads);
+}
+
+#define WITH(set_up, test) \
+    { #test " (" #set_up ")", test, set_up }
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(messages_of_any_size_reach_the_right_node),
-        cmocka_unit_test(any_loopback_address_will_do),
-        cmocka_unit_test(transports_on_different_threads_keep_apart),
-        cmocka_unit_test(a_wrong_length_fails_unless_a_shorter_one_is_welcome),
-        cmocka_unit_test(a_node_that_left_is_missed_only_when_needed),
-        cmocka_unit_test(a_node_that_is_gone_before_the_connection_is_lost),
-        cmocka_unit_test(a_node_that_is_killed_at_any_moment_is_lost),
-        cmocka_unit_test(a_node_may_leave_at_any_moment),
-        cmocka_unit_test(leaving_needs_no_help_from_a_stopped_node),
-        cmocka_unit_test(leaving_needs_no_free_descriptor),
-        cmocka_unit_test(ucx_takes_no_signals_and_shares_no_memory),
-        cmocka_unit_test(bad_settings_are_explained),
-        cmocka_unit_test(a_lack_of_transports_is_no_loss_of_a_peer),
-        cmocka_unit_test(a_full_port_range_is_an_error),
+        WITH(seal, messages_of_any_size_reach_the_right_node),
+        WITH(seal, any_loopback_address_will_do),
+        WITH(seal, a_wrong_length_fails_unless_a_shorter_one_is_welcome),
+        WITH(seal, a_node_that_left_is_missed_only_when_needed),
+        WITH(seal, a_node_that_is_gone_before_the_connection_is_lost),
+        WITH(seal, a_node_that_is_killed_at_any_moment_is_lost),
+        WITH(seal, leaving_needs_no_help_from_a_stopped_node),
+        WITH(seal, bad_settings_are_explained),
+        WITH(seal, a_full_port_range_is_an_error),
+        WITH(seal, nodes_that_disagree_on_trust_do_not_connect),
+        WITH(seal, a_node_with_another_key_gets_no_connection),
+        WITH(seal, strangers_keep_no_node_out_and_hold_few_descriptors),
+        WITH(seal, further_threads_start_when_needed_and_are_as_many_as_both_nodes_allow),
+        WITH(seal_on_threads, messages_of_any_size_reach_the_right_node),
+        WITH(seal_on_threads, a_node_that_is_killed_at_any_moment_is_lost),
+        WITH(seal_on_threads, a_node_may_leave_at_any_moment),
+        WITH(trust, messages_of_any_size_reach_the_right_node),
+        WITH(trust, a_node_that_is_killed_at_any_moment_is_lost),
+        WITH(trust, a_node_with_another_key_gets_no_connection),
+        WITH(trust, strangers_keep_no_node_out_and_hold_few_descriptors),
+        WITH(use_ucx, messages_of_any_size_reach_the_right_node),
+        WITH(use_ucx, memory_is_registered_once_for_all_messages_within_it),
+        WITH(use_ucx, any_loopback_address_will_do),
+        WITH(use_ucx, transports_on_different_threads_keep_apart),
+        WITH(use_ucx, a_wrong_length_fails_unless_a_shorter_one_is_welcome),
+        WITH(use_ucx, a_node_that_left_is_missed_only_when_needed),
+        WITH(use_ucx, a_node_that_is_gone_before_the_connection_is_lost),
+        WITH(use_ucx, a_node_that_is_killed_at_any_moment_is_lost),
+        WITH(use_ucx, a_node_may_leave_at_any_moment),
+        WITH(use_ucx, leaving_needs_no_help_from_a_stopped_node),
+        WITH(use_ucx, leaving_needs_no_free_descriptor),
+        WITH(use_ucx, ucx_takes_no_signals_and_shares_no_memory),
+        WITH(use_ucx, bad_settings_are_explained),
+        WITH(use_ucx, a_lack_of_transports_is_no_loss_of_a_peer),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -9,6 +9,8 @@ struct gpu_runner;
 struct gpu_runner *gpu_runner_new(const struct bench *bench, gradbus_client *client,
                                   gradbus_group *group, size_t bytes,
                                   struct gpus_in_use *gpus_in_use);
+/* Starts the engine or plain NCCL. Only this returns its failure. */
+int gpu_runner_start(struct gpu_runner *runner, struct gpus_in_use *gpus_in_use);
 /* Fills in this rank's times and wrong elements. */
 void gpu_runner_measure(struct gpu_runner *runner, struct row *row);
 void gpu_runner_free(struct gpu_runner *runner);

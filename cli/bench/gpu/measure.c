@@ -8,7 +8,10 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/environment.h"
+#include "base/hash.h"
 #include "cli/bench/fatal.h"
+#include "cli/bench/gpu/engine.h"
 #include "cli/bench/gpu/gpu.h"
 #include "cli/bench/gpu/load.h"
 #include "cli/bench/gpu/plain_nccl.h"
@@ -16,12 +19,16 @@
 
 #define BYTES_PER_RUN (16 * GIB)
 enum { LEAST_ITERATIONS = 20, MOST_ITERATIONS = 200 };
+/* A rank offers a buffer in one call, and the others map it in the next. Until then it is copied to
+ * scratch, and a graph would do that for good. */
+enum { CALLS_TO_MAP = 2 };
 
 struct gpu_runner {
     const struct bench *bench;
     gradbus_group *group;
     uint32_t rank, ranks;
-    bool is_first_on_gpu;
+    uint64_t gpu_hash;
+    bool is_first_on_gpu, maps_buffers;
     CUstream stream;
     char *memory[SIDE_COUNT];
     char *host_copy;         /* on the host, for making inputs and checking results */
@@ -43,20 +50,18 @@ static const struct gpu *enter_gpu(const struct gpu_runner *runner) {
     return gpu;
 }
 
-/* Compares the GPUs' ids and not their ordinals, since each rank may have its own
- * CUDA_VISIBLE_DEVICES. */
-static uint32_t count_gpus_in_use(struct gpu_runner *runner, const struct gpu *gpu) {
-    struct gpu_id *ids = allocate_zeroed(runner->ranks * sizeof *ids);
-    exit_on_library_error(
-        gradbus_allgather(runner->group, &gpu->id, ids, sizeof *ids, GRADBUS_U8, NULL));
+/* Counts the different values of `id` among the ranks. */
+static uint32_t count_different(const struct gpu_runner *runner, uint64_t id, bool *is_first) {
+    uint64_t *ids = allocate_zeroed(runner->ranks * sizeof *ids);
+    exit_on_library_error(gradbus_allgather(runner->group, &id, ids, 1, GRADBUS_U64, NULL));
     uint32_t count = 0;
     for (uint32_t rank = 0; rank < runner->ranks; rank++) {
         uint32_t first = 0;
-        while (memcmp(&ids[first], &ids[rank], sizeof *ids) != 0)
+        while (ids[first] != ids[rank])
             first++;
         count += first == rank;
         if (rank == runner->rank)
-            runner->is_first_on_gpu = first == rank;
+            *is_first = first == rank;
     }
     free(ids);
     return count;
@@ -85,13 +90,9 @@ struct gpu_runner *gpu_runner_new(const struct bench *bench, gradbus_client *cli
     const struct gpu *gpu = enter_gpu(runner);
     exit_on_error(
         DRIVER(cuDeviceGetName, gpus_in_use->gpu_name, sizeof gpus_in_use->gpu_name, gpu->device));
-    gpus_in_use->gpus = count_gpus_in_use(runner, gpu);
-    if (bench->uses_nccl && gpus_in_use->gpus < runner->ranks)
-        exit_on_error(ERROR(GRADBUS_EINVAL,
-                            "NCCL needs a GPU for each rank, and these %u ranks share %u",
-                            runner->ranks, gpus_in_use->gpus));
-    if (bench->uses_nccl)
-        runner->nccl = plain_nccl_new(group, bench->kind, &gpus_in_use->nccl_version);
+    /* Not the ordinal, since each rank may have its own CUDA_VISIBLE_DEVICES. */
+    runner->gpu_hash = hash_bytes(HASH_SEED, &gpu->id, sizeof gpu->id);
+    gpus_in_use->gpus = count_different(runner, runner->gpu_hash, &runner->is_first_on_gpu);
     exit_on_error(DRIVER(cuStreamCreate, &runner->stream, CU_STREAM_NON_BLOCKING));
     for (enum side side = SEND; side < SIDE_COUNT; side++)
         runner->memory[side] = allocate(runner, client, gpu, bytes);
@@ -157,22 +158,108 @@ static void await_stream(const struct gpu_runner *runner) {
     exit_on_error(driver_check(result, "cuStreamQuery"));
 }
 
-/* Returns the mean time of a call, in microseconds. */
-static double time_calls(const struct gpu_runner *runner, const struct trial *trial,
+/* A failure is the library's. */
+static int enqueue_calls(const struct gpu_runner *runner, const struct trial *trial,
                          int64_t times) {
     const gradbus_call how = {sizeof how, GRADBUS_CALL_STREAM, .stream = runner->stream};
-    exit_on_library_error(gradbus_barrier(runner->group, NULL));
-    uint64_t began_ns = clock_now_ns();
-    for (int64_t index = 0; index < times; index++) {
+    int status = 0;
+    for (int64_t index = 0; index < times && status == 0; index++) {
         if (runner->nccl)
             plain_nccl_call(runner->nccl, trial, runner->stream);
         else
-            exit_on_library_error(trial_call(trial, runner->group, &how));
+            status = trial_call(trial, runner->group, &how);
     }
+    return status;
+}
+
+/* A failure is the library's. The mode lets the load's thread go on. */
+static int capture_calls(const struct gpu_runner *runner, const struct trial *trial, int64_t times,
+                         CUgraphExec *executable) {
+    CUgraph graph = NULL;
+    exit_on_error(
+        DRIVER(cuStreamBeginCapture, runner->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    int status = enqueue_calls(runner, trial, times);
+    int ended = DRIVER(cuStreamEndCapture, runner->stream, &graph);
+    if (status == 0) {
+        exit_on_error(ended);
+        exit_on_error(DRIVER(cuGraphInstantiateWithFlags, executable, graph, 0));
+    }
+    if (ended == 0)
+        exit_on_error(DRIVER(cuGraphDestroy, graph));
+    return status;
+}
+
+/* Some calls in a row. */
+struct run {
+    const struct trial *trial;
+    int64_t times;
+    CUgraphExec graph; /* NULL if they are made one by one */
+};
+
+static struct run run_new(const struct gpu_runner *runner, const struct trial *trial,
+                          int64_t times) {
+    struct run run = {trial, times};
+    if (runner->bench->uses_graph)
+        exit_on_library_error(capture_calls(runner, trial, times, &run.graph));
+    return run;
+}
+
+static void run_free(struct run run) {
+    if (run.graph)
+        exit_on_error(DRIVER(cuGraphExecDestroy, run.graph));
+}
+
+/* Returns the mean time of a call, in microseconds. */
+static double time_run(const struct gpu_runner *runner, struct run run) {
+    exit_on_library_error(gradbus_barrier(runner->group, NULL));
+    uint64_t began_ns = clock_now_ns();
+    if (run.graph)
+        exit_on_error(DRIVER(cuGraphLaunch, run.graph, runner->stream));
+    else
+        exit_on_library_error(enqueue_calls(runner, run.trial, run.times));
     await_stream(runner);
-    double time_us = mean_us_since(began_ns, times);
+    double time_us = mean_us_since(began_ns, run.times);
     exit_on_library_error(gradbus_sync_channel(runner->group, NULL));
     return time_us;
+}
+
+static int start_plain_nccl(struct gpu_runner *runner, struct gpus_in_use *gpus_in_use) {
+    /* NCCL takes ranks whose NCCL_HOSTID differs to be on different machines. */
+    const char *host = environment_text("NCCL_HOSTID");
+    uint64_t place = hash_text(runner->gpu_hash, host ? host : "");
+    if (count_different(runner, place, &(bool){0}) < runner->ranks)
+        return ERROR(GRADBUS_EUNSUPPORTED,
+                     "NCCL needs a GPU for each rank, and these %u ranks share %u", runner->ranks,
+                     gpus_in_use->gpus);
+    return plain_nccl_new(runner->group, runner->bench->kind, &gpus_in_use->nccl_version,
+                          &runner->nccl);
+}
+
+/* A group gets its engine in its first call with data. */
+int gpu_runner_start(struct gpu_runner *runner, struct gpus_in_use *gpus_in_use) {
+    if (runner->bench->uses_nccl)
+        return start_plain_nccl(runner, gpus_in_use);
+    struct trial trial = {
+        {.count = 1, .kind = KIND_ALLREDUCE, .dtype = GRADBUS_U8, .op = GRADBUS_SUM},
+        runner->rank,
+        runner->ranks};
+    trial_place(&trial, runner->memory, IN_PLACE);
+    struct run run = {0};
+    int status = enqueue_calls(runner, &trial, 1);
+    if (status == 0)
+        status = gradbus_sync_channel(runner->group, NULL);
+    if (status == 0 && runner->bench->uses_graph)
+        status = capture_calls(runner, &trial, 1, &run.graph);
+    if (status < 0)
+        return ERROR(status, "%s", gradbus_last_error());
+    run_free(run);
+    char *engine = gpus_in_use->engine;
+    if (runner->rank == 0)
+        engine_find(engine, sizeof gpus_in_use->engine);
+    exit_on_library_error(gradbus_broadcast(runner->group, engine, engine,
+                                            sizeof gpus_in_use->engine, GRADBUS_U8, 0, NULL));
+    runner->maps_buffers = strcmp(engine, "worker") != 0 && !runner->bench->uses_ordinary_memory;
+    return 0;
 }
 
 static void measure(const struct gpu_runner *runner, struct row *row, enum placement placement,
@@ -184,21 +271,27 @@ static void measure(const struct gpu_runner *runner, struct row *row, enum place
     struct pattern pattern;
     pattern_init(&pattern, &trial);
 
+    for (int count = 0; runner->maps_buffers && count < CALLS_TO_MAP; count++)
+        time_run(runner, (struct run){&trial, 1});
+    struct run single = run_new(runner, &trial, 1);
+    struct run timed = run_new(runner, &trial, iterations);
+
     fill(runner, &pattern, trial, 0);
-    time_calls(runner, &trial, 1);
+    time_run(runner, single);
     if (checks)
         row->wrong[placement] += count_wrong(runner, &pattern, trial, 0);
 
     if (runner->load)
         load_start(runner->load);
-    time_calls(runner, &trial, bench_warmup(bench, iterations));
+    /* A graph's first launch also uploads it. */
+    time_run(runner, timed.graph ? timed : (struct run){&trial, bench_warmup(bench, iterations)});
     /* With a new input, a result left over from the calls above does not pass. */
     fill(runner, &pattern, trial, 1);
-    row->time_us[placement] = time_calls(runner, &trial, iterations);
+    row->time_us[placement] = time_run(runner, timed);
     /* In place, each of the timed calls has taken the last one's result as its input. */
     if (checks && placement == IN_PLACE) {
         fill(runner, &pattern, trial, 1);
-        time_calls(runner, &trial, 1);
+        time_run(runner, single);
     }
     if (runner->load) {
         exit_on_library_error(gradbus_barrier(runner->group, NULL));
@@ -206,6 +299,8 @@ static void measure(const struct gpu_runner *runner, struct row *row, enum place
     }
     if (checks)
         row->wrong[placement] += count_wrong(runner, &pattern, trial, 1);
+    run_free(single);
+    run_free(timed);
 }
 
 /* The barriers keep the other ranks' work off the GPUs. That work would slow the copy, and so make

@@ -9,6 +9,10 @@ struct gpu_runner *gpu_runner_new(UNUSED const struct bench *bench, UNUSED gradb
         "GPU support is off in this build; --device needs one made with the CUDA toolkit");
 }
 
+int gpu_runner_start(UNUSED struct gpu_runner *runner, UNUSED struct gpus_in_use *gpus_in_use) {
+    return GRADBUS_EUNSUPPORTED;
+}
+
 void gpu_runner_measure(UNUSED struct gpu_runner *runner, UNUSED struct row *row) {}
 
 void gpu_runner_free(UNUSED struct gpu_runner *runner) {}

@@ -1,8 +1,8 @@
 #include "cli/bench/gpu/plain_nccl.h"
 
-#include <dlfcn.h>
-
+#include "base/nccl_library.h"
 #include "base/nccl_types.h"
+#include "base/symbol.h"
 #include "cli/bench/fatal.h"
 
 #define NCCL_FUNCTIONS(X)    \
@@ -10,8 +10,7 @@
     X(ncclCommGetAsyncError) \
     X(ncclCommInitRank)      \
     X(ncclGetErrorString)    \
-    X(ncclGetUniqueId)       \
-    X(ncclGetVersion)
+    X(ncclGetUniqueId)
 
 struct plain_nccl {
 #define MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
@@ -48,29 +47,30 @@ static void exit_on_nccl_error(const struct plain_nccl *nccl, ncclResult_t resul
 
 #define NCCL(nccl, function, ...) exit_on_nccl_error(nccl, (nccl)->function(__VA_ARGS__), #function)
 
-static void *find(void *library, const char *symbol) {
-    void *function = dlsym(library, symbol);
-    if (!function)
-        exit_on_error(ERROR(GRADBUS_EUNSUPPORTED, "this NCCL has no %s; try a newer one", symbol));
-    return function;
-}
-
-struct plain_nccl *plain_nccl_new(gradbus_group *group, enum kind kind, int *version) {
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        exit_on_error(ERROR(GRADBUS_EUNSUPPORTED,
-                            "there is no NCCL: %s; add its folder to LD_LIBRARY_PATH", dlerror()));
+int plain_nccl_new(gradbus_group *group, enum kind kind, int *version,
+                   struct plain_nccl **created) {
+    struct nccl_library library;
+    int status = nccl_library_open(&library);
+    if (status < 0)
+        return status;
+    const char *missing = NULL;
+    *version = library.version;
     struct plain_nccl *nccl = allocate_zeroed(sizeof *nccl);
-#define FIND(name) nccl->name = (__typeof__(nccl->name))find(library, #name);
+#define FIND(name) \
+    nccl->name = (__typeof__(nccl->name))symbol_find(library.handle, #name, &missing);
     NCCL_FUNCTIONS(FIND)
-    nccl->collective.symbol = find(library, symbols[kind]);
-    NCCL(nccl, ncclGetVersion, version);
+    nccl->collective.symbol = symbol_find(library.handle, symbols[kind], &missing);
+    if (missing) {
+        free(nccl);
+        return ERROR(GRADBUS_EUNSUPPORTED, "this NCCL has no %s; try a newer one", missing);
+    }
     ncclUniqueId id = {0};
     if (gradbus_rank(group) == 0)
         NCCL(nccl, ncclGetUniqueId, &id);
     exit_on_library_error(gradbus_broadcast(group, &id, &id, sizeof id, GRADBUS_U8, 0, NULL));
     NCCL(nccl, ncclCommInitRank, &nccl->communicator, gradbus_size(group), id, gradbus_rank(group));
-    return nccl;
+    *created = nccl;
+    return 0;
 }
 
 void plain_nccl_call(const struct plain_nccl *nccl, const struct trial *trial, CUstream stream) {

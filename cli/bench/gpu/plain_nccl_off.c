@@ -1,10 +1,10 @@
 /* For a build that has the CUDA toolkit and lacks NCCL's header. */
-#include "cli/bench/fatal.h"
 #include "cli/bench/gpu/plain_nccl.h"
 
-struct plain_nccl *plain_nccl_new(UNUSED gradbus_group *group, UNUSED enum kind kind,
-                                  UNUSED int *version) {
-    exit_with_message(
+int plain_nccl_new(UNUSED gradbus_group *group, UNUSED enum kind kind, UNUSED int *version,
+                   UNUSED struct plain_nccl **created) {
+    return ERROR(
+        GRADBUS_EUNSUPPORTED,
         "NCCL support is off in this build; --nccl needs one made where nccl.h is installed");
 }
 

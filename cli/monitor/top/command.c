@@ -26,6 +26,7 @@ static const char usage[] =
     "  -b, --batch    print plain text, as it does when the output is no terminal\n"
     "  -n, --count N  stop after so many pictures\n"
     "  -d, --delay TIME  between them (default: 1s)\n"
+    "  --stacks       start with the stacks shown, as the key t does\n"
     "  --sort KEY     bytes (default), ops, latency, wait, memory or name\n" MERGED_REPORT_USAGE;
 
 struct top {
@@ -75,6 +76,7 @@ static bool print_frame(json_t *report, const struct layout *layout) {
 static int watch(struct top *top) {
     CLEANUP_JSON json_t *previous = NULL;
     for (int64_t frames = 0;; frames++) {
+        top->report.wants_stacks = top->screen.layout.shows_stacks;
         CLEANUP_JSON json_t *report = merged_report_collect(&top->report);
         trends_add(report, &previous);
         uint64_t next_ns =
@@ -97,6 +99,7 @@ int command_top(int argc, char **argv) {
         {"batch", 'b', &top.is_batch},
         {"count", 'n', .integer = &top.count, 1, INT64_MAX},
         {"delay", 'd', .parse = parse_delay},
+        {"stacks", .is_given = &top.screen.layout.shows_stacks},
         {"sort", .parse = parse_order},
         {"socket", .text = &top.report.socket},
         {"job", .text = &top.report.job},

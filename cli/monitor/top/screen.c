@@ -27,6 +27,7 @@ static const struct {
 static const char *const help[][2] = {
     {"s, r", "sort by the next column, or in reverse; stalled jobs stay on top"},
     {"c", "hide or show the ranks"},
+    {"t", "show or hide the stacks of the ranks that others wait for"},
     {"arrows", "scroll, as do Page Up, Page Down, Home and End"},
     {"h, ?", "this page"},
     {"q", "quit"},
@@ -99,7 +100,7 @@ static void draw(struct screen *screen, json_t *report) {
     for (int row = 0; row < MIN(rows, canvas.count); row++)
         paint(row, &canvas.lines[row < canvas.fixed_count ? row : row + screen->scroll]);
     canvas_start_line(&canvas);
-    canvas_print(&canvas, STYLE_FAINT, "h help  s sort  r reverse  c ranks  q quit");
+    canvas_print(&canvas, STYLE_FAINT, "h help  s sort  r reverse  c ranks  t stacks  q quit");
     if (below > screen->scroll)
         canvas_print(&canvas, STYLE_STRONG, "  %d more below", below - screen->scroll);
     paint(rows, &canvas.lines[canvas.count - 1]);
@@ -135,6 +136,8 @@ static void take_key(struct screen *screen, int key) {
         layout->is_reversed = !layout->is_reversed;
     else if (key == 'c')
         layout->hides_ranks = !layout->hides_ranks;
+    else if (key == 't')
+        layout->shows_stacks = !layout->shows_stacks;
 }
 
 static bool has_hung_up(void) {

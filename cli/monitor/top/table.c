@@ -5,6 +5,7 @@
 
 #include "cli/monitor/format.h"
 #include "cli/monitor/merged_report.h"
+#include "cli/monitor/stacks.h"
 #include "cli/monitor/top/banner.h"
 #include "cli/monitor/top/trends.h"
 
@@ -201,6 +202,10 @@ static bool is_shown(const json_t *group) {
             (!has_field(group, "pair") || integer_at(group, "operations")));
 }
 
+static void draw_stack_line(void *canvas, int depth, const char *text) {
+    canvas_wrap(canvas, depth ? STYLE_PLAIN : STYLE_STRONG, depth ? "      " : "    ", text);
+}
+
 static void draw_job(const struct table *table, const json_t *job) {
     struct canvas *canvas = table->canvas;
     canvas_start_line(canvas);
@@ -217,9 +222,17 @@ static void draw_job(const struct table *table, const json_t *job) {
     FOR_EACH_AT (group, job, "groups")
         left += is_shown(group);
     const char *indent = left ? canvas_glyph(canvas, "│ ", "| ") : "  ";
-    FOR_EACH_AT (stall, job, "stalls")
+    FOR_EACH_AT (stall, job, "stalls") {
         canvas_wrap(canvas, STYLE_BAD, indent, text_at(stall, "text"));
+        if (table->layout->shows_stacks) {
+            stacks_show_calls(stall, draw_stack_line, canvas);
+            stacks_show(stall, draw_stack_line, canvas);
+        }
+    }
     canvas_wrap(canvas, STYLE_WARNING, indent, text_at(json_object_get(job, "failure"), "text"));
+    FOR_EACH_AT (group, job, "groups")
+        canvas_wrap(canvas, STYLE_WARNING, indent,
+                    text_at(json_object_get(group, "straggler"), "text"));
     sort_array(json_object_get(job, "groups"), compare, table->layout);
     FOR_EACH_AT (group, job, "groups")
         if (is_shown(group))

@@ -18,7 +18,7 @@ extern const char *const order_names[ORDER_COUNT];
 
 struct layout {
     enum order order;
-    bool is_reversed, hides_ranks;
+    bool is_reversed, hides_ranks, shows_stacks;
 };
 
 /* Also sorts the report in place. */

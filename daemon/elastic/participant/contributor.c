@@ -182,6 +182,20 @@ static int dispatch_request(struct contributor *contributor, const struct member
     }
 }
 
+enum request_effect contributor_foresee_request(const struct contributor *contributor,
+                                                const struct member_request *request) {
+    bool is_usual = contributor->stage == STAGE_IN_STEP && !request->is_deferred;
+    for (uint32_t index = 0; index < contributor->slot_count; index++)
+        is_usual &= contributor->slots[index].state != SLOT_EMPTIED;
+    uint32_t verb = request->verb;
+    if (is_usual && (verb == VERB_LOOK || verb == VERB_MAP) && !request->awaits_slot)
+        return EFFECT_NONE;
+    return is_usual && (verb == VERB_LOOK || verb == VERB_SUBMIT || verb == VERB_SKIP ||
+                        verb == VERB_RELEASE)
+               ? EFFECT_ROUTINE
+               : EFFECT_ANY;
+}
+
 int contributor_handle_request(struct contributor *contributor,
                                const struct member_request *request) {
     contributor->last_request = *request;

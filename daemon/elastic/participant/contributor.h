@@ -103,6 +103,13 @@ void contributor_free(struct contributor *contributor);
 /* Returns the request's outcome, or GRADBUS_EPROTOCOL if the library never makes such a request. */
 int contributor_handle_request(struct contributor *contributor,
                                const struct member_request *request);
+
+/* What participant_advance would have to do after a request: nothing; what can wait until it is
+ * called for other members' requests too, though the answer must wait with it; or anything. */
+enum request_effect { EFFECT_NONE, EFFECT_ROUTINE, EFFECT_ANY };
+enum request_effect contributor_foresee_request(const struct contributor *contributor,
+                                                const struct member_request *request);
+
 /* Returns 0, or the failure that ended the membership, and sets this thread's last error. */
 int contributor_failure(const struct contributor *contributor);
 

@@ -45,8 +45,9 @@ struct attempt {
         PHASE_BROKEN,
     } phase;
     uint64_t ballot, stamp;
-    bool is_alone;     /* no other node takes part, so the sum is written to the result */
-    bool screens_each; /* the sum was not finite, so each gradient is checked */
+    bool is_alone;      /* no other node takes part, so the sum is written to the result */
+    bool follows_order; /* an earlier attempt at this round got as far as the exchange */
+    bool screens_each;  /* the sum was not finite, so each gradient is checked */
     uint32_t site;
     struct replica_set *result;
     struct exchange_nodes nodes;
@@ -91,6 +92,7 @@ struct participant {
 
     struct position head;
     uint64_t started_through, closed_through;
+    uint64_t offered_samples[ROUND_WINDOW]; /* the sums of the members' */
     uint32_t expired; /* a bit for each round in the window that its deadline closed */
     uint64_t starts, closings;
     struct attempt attempt;

@@ -182,6 +182,9 @@ static void pass_round(struct participant *participant, enum fate fate) {
         slots_settle(contributor, fate);
     summing_abandon(participant);
     participant->expired >>= 1;
+    uint64_t *offered = participant->offered_samples;
+    memmove(offered, offered + 1, (ROUND_WINDOW - 1) * sizeof *offered);
+    offered[ROUND_WINDOW - 1] = 0;
     participant->head.round++;
 }
 
@@ -208,11 +211,16 @@ static enum fate fate_of_attempt(const struct participant *participant,
     const struct attempt *attempt = &participant->attempt;
     uint32_t outcome = cluster_status->ruled_stamp == attempt->stamp ? cluster_status->outcome
                                                                      : ATTEMPT_OUTCOME_UNKNOWN;
-    if (!attempt->receipt)
-        return FATE_LATE;
-    if (outcome == ATTEMPT_OUTCOME_COMMITTED || cluster_status->position.stamp == attempt->stamp)
+    if (attempt->receipt &&
+        (outcome == ATTEMPT_OUTCOME_COMMITTED || cluster_status->position.stamp == attempt->stamp))
         return attempt->receipt->outcome == GRADBUS_VALID ? FATE_COUNTED : FATE_VOIDED;
-    return outcome == ATTEMPT_OUTCOME_UNKNOWN && participant->has_been_away ? FATE_LOST : FATE_LATE;
+    /* Another round coordinator may have adopted the earlier attempt's result. */
+    if (attempt->follows_order &&
+        cluster_status->model_epoch != participant->cluster_status.model_epoch)
+        return FATE_LOST;
+    return attempt->receipt && outcome == ATTEMPT_OUTCOME_UNKNOWN && participant->has_been_away
+               ? FATE_LOST
+               : FATE_LATE;
 }
 
 static void skip_to_head(struct participant *participant,

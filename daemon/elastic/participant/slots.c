@@ -10,9 +10,7 @@ static struct contribution *contribution_in(struct contributor *contributor, uin
 
 static bool is_batch_short(const struct participant *participant, uint64_t index) {
     uint64_t samples = participant->cluster_status.samples[index];
-    FOR_EACH_CONTRIBUTOR (contributor, participant)
-        samples += contributor->contributions[index].offered_samples;
-    return samples < participant->tuning.batch_size;
+    return samples + participant->offered_samples[index] < participant->tuning.batch_size;
 }
 
 /* The last round for which the member's model is new enough. */
@@ -85,6 +83,8 @@ int slots_submit(struct contributor *contributor, int32_t index, uint64_t batch_
     contribution->share.gradients++;
     contribution->share.samples += batch_size;
     contribution->offered_samples += batch_size;
+    contributor->participant->offered_samples[contribution - contributor->contributions] +=
+        batch_size;
     contributor->last_answered = round;
     return 0;
 }
@@ -343,7 +343,10 @@ void slots_settle(struct contributor *contributor, enum fate fate) {
 void slots_deinit(struct contributor *contributor) {
     for (uint32_t index = 0; index < contributor->slot_count; index++)
         round_buffer_drop(contributor->participant, &contributor->slots[index].buffer);
-    for (uint32_t index = 0; index < ROUND_WINDOW; index++)
-        round_buffer_drop(contributor->participant, &contributor->contributions[index].sum);
+    for (uint32_t index = 0; index < ROUND_WINDOW; index++) {
+        struct contribution *contribution = &contributor->contributions[index];
+        contributor->participant->offered_samples[index] -= contribution->offered_samples;
+        round_buffer_drop(contributor->participant, &contribution->sum);
+    }
     drop_spare_sums(contributor);
 }

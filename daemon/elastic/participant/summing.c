@@ -25,9 +25,11 @@ uint64_t summing_scratch_bytes(const struct terms *terms) {
 }
 
 void summing_begin(struct participant *participant, const struct cluster_status *cluster_status) {
+    bool follows_order = participant->attempt.receipt || participant->attempt.follows_order;
     summing_abandon(participant);
-    participant->attempt = (struct attempt){PHASE_GATHERING, cluster_status->ballot,
-                                            cluster_status->stamp, cluster_status->is_alone};
+    participant->attempt =
+        (struct attempt){PHASE_GATHERING, cluster_status->ballot, cluster_status->stamp,
+                         cluster_status->is_alone, follows_order};
 }
 
 void summing_lose_transport(struct participant *participant) {

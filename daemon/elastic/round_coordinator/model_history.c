@@ -70,11 +70,15 @@ bool model_history_is_awaited_by(const struct round_coordinator *coordinator,
             position_outranks(best_held(node_status), coordinator->head));
 }
 
-/* A member that has yet to return may have applied a result that nobody here knows. */
+/* A member that has yet to return may have applied a result that nobody here knows. But a node
+ * that holds the model had each result before it was committed. With one of those, nodes that etcd
+ * no longer lists are not waited for. */
 static bool awaits_recovery(struct round_coordinator *coordinator) {
     uint64_t returned = 0;
+    bool has_holder = false;
     FOR_EACH_NODE_RECORD (record, coordinator) {
         const struct node_status *node_status = &record->node_status;
+        has_holder |= node_status->holders > 0;
         if (coordinator->recovery == RECOVERY_AHEAD &&
             model_history_is_awaited_by(coordinator, node_status)) {
             coordinator->recovery = RECOVERY_UNDER_WAY;
@@ -88,9 +92,11 @@ static bool awaits_recovery(struct round_coordinator *coordinator) {
     }
     if (coordinator->recovery == RECOVERY_UNDER_WAY &&
         (returned >= coordinator->recovery_size ||
+         (has_holder && coordinator->attendance == ATTENDANCE_COMPLETE) ||
          round_coordinator_has_reached(coordinator, coordinator->recovery_end_ns)))
         coordinator->recovery = RECOVERY_OVER;
-    return coordinator->recovery == RECOVERY_UNDER_WAY;
+    return coordinator->recovery == RECOVERY_UNDER_WAY ||
+           coordinator->attendance == ATTENDANCE_GATHERING;
 }
 
 /* Returns the result of the latest attempt, unless a node in that attempt lacks it. The previous
@@ -111,7 +117,7 @@ static struct position find_held(const struct round_coordinator *coordinator,
 }
 
 /* Goes on from where the nodes were under the previous round coordinator, unless a member's own
- * model is further ahead. */
+ * model is further ahead and can fill the vacancy. */
 static void resume_from_nodes(struct round_coordinator *coordinator, struct position claim) {
     struct position newest = {0};
     FOR_EACH_NODE_RECORD (record, coordinator)
@@ -120,7 +126,8 @@ static void resume_from_nodes(struct round_coordinator *coordinator, struct posi
     if (!newest.stamp)
         return;
     struct position held = find_held(coordinator, newest);
-    if (position_outranks(claim, newest) && claim.stamp != held.stamp)
+    if (position_outranks(claim, newest) && claim.stamp != held.stamp &&
+        position_may_stand_in(claim, find_newest(coordinator)))
         return;
     begin_model_epoch(coordinator, held.stamp ? held : newest);
     if (held.stamp)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "daemon/cluster/attendance.h"
 #include "daemon/elastic/messages.h"
 
 enum { ROUND_COORDINATOR_HISTORY = 1024 };
@@ -36,7 +37,8 @@ struct round_coordinator {
                  const struct message *message, size_t bytes);
     uint64_t incarnation, serial;
     uint64_t now_ns, due_ns;
-    uint64_t wall_offset_ns; /* from `now_ns` to the wall clock; set by the owner */
+    uint64_t wall_offset_ns;    /* from `now_ns` to the wall clock; set by the owner */
+    enum attendance attendance; /* set by the owner */
     struct list records;
     uint32_t node_record_count;
     struct terms terms;

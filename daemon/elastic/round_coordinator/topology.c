@@ -49,7 +49,7 @@ static void handle_failure(struct round_coordinator *coordinator) {
         round_coordinator_dismiss(coordinator, culprit,
                                   ERROR(GRADBUS_EPEER_LOST,
                                         "no data gets through between this node and the "
-                                        "others; see the daemons' logs, and UCX's ports"));
+                                        "others; see the daemons' logs, and the data ports"));
         coordinator->transfer_timeout_ns = 0;
     }
     topology_dissolve(coordinator);

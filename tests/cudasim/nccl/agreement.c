@@ -5,8 +5,8 @@
 
 #include <unistd.h>
 
-static const char *const kind_names[KIND_COUNT] = {"ncclAllReduce", "ncclSend", "ncclRecv"};
-static const enum kind opposites[KIND_COUNT] = {KIND_ALLREDUCE, KIND_RECEIVE, KIND_SEND};
+static const char *const kind_names[KIND_COUNT] = {"a collective", "ncclSend", "ncclRecv"};
+static const enum kind opposites[KIND_COUNT] = {KIND_COLLECTIVE, KIND_RECEIVE, KIND_SEND};
 
 /* Both ends of one kind of traffic with one peer, as far as their launches are logged in full. */
 struct channel {
@@ -43,8 +43,13 @@ static void append(const struct operation *operation, int peer, uint64_t stamp) 
     uint64_t count = atomic_load(&ours->count);
     CHECK(count < atomic_load(&theirs->count) + LOG_RECORDS / 2,
           "a lead of %d operations over a peer is not simulated", LOG_RECORDS / 2);
-    *record_at(ours, count) = (struct record){stamp, operation->count, gettid(),
-                                              (uint8_t)operation->type, (uint8_t)operation->op};
+    *record_at(ours, count) = (struct record){stamp,
+                                              operation->count,
+                                              gettid(),
+                                              (uint8_t)operation->type,
+                                              (uint8_t)operation->op,
+                                              (uint8_t)operation->form,
+                                              (uint8_t)operation->root};
     atomic_store(&ours->count, count + 1);
 }
 
@@ -118,6 +123,8 @@ static void check_peer(const struct ncclComm *comm, int peer, uint64_t stamp) {
         uint64_t end = MIN(channel->our_count, channel->their_count);
         for (uint64_t index = count_until(channel->ours, stamp - 1); index < end; index++) {
             struct match match = match_at(comm, peer, channel, index);
+            require_same(match, "collective", match.ours->form, match.theirs->form);
+            require_same(match, "root", match.ours->root, match.theirs->root);
             require_same(match, "count", match.ours->count, match.theirs->count);
             require_same(match, "type", match.ours->type, match.theirs->type);
             require_same(match, "operator", match.ours->op, match.theirs->op);

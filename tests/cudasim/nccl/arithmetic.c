@@ -45,17 +45,34 @@
     }
 TYPES(DEFINE_FOLD)
 
-#define DESCRIBE(type, stored, ...) [type] = {sizeof(stored), fold_##type},
+#define DEFINE_SCALE(type, stored, value, wrapping, conversion)                                   \
+    static void scale_##type(char *values, size_t bytes, int ranks) {                             \
+        for (size_t at = 0; at < bytes; at += sizeof(stored)) {                                   \
+            stored element;                                                                       \
+            memcpy(&element, values + at, sizeof element);                                        \
+            element =                                                                             \
+                conversion##_NARROW((value)(conversion##_WIDEN(element) * (value)(1.0 / ranks))); \
+            memcpy(values + at, &element, sizeof element);                                        \
+        }                                                                                         \
+    }
+TYPES(DEFINE_SCALE)
+
+#define DESCRIBE(type, stored, ...) [type] = {sizeof(stored), fold_##type, scale_##type},
 static const struct {
     size_t size;
     void (*fold)(ncclRedOp_t op, char *totals, const char *operands, size_t bytes);
+    void (*scale)(char *values, size_t bytes, int ranks);
 } types[ncclNumTypes] = {TYPES(DESCRIBE)};
 
 size_t arithmetic_size(ncclDataType_t type) {
     return (unsigned)type < ncclNumTypes ? types[type].size : 0;
 }
 
+void arithmetic_scale(ncclDataType_t type, char *values, size_t bytes, int ranks) {
+    types[type].scale(values, bytes, ranks);
+}
+
 void arithmetic_fold(ncclDataType_t type, ncclRedOp_t op, char *totals, const char *operands,
                      size_t bytes) {
-    types[type].fold(op, totals, operands, bytes);
+    types[type].fold(op == ncclAvg ? ncclSum : op, totals, operands, bytes);
 }

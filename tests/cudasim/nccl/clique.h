@@ -11,7 +11,9 @@
 
 enum { MOST_RANKS = 32, PIPE_SLOTS = 4, PIECE_BYTES = 64 * KIB, LOG_RECORDS = 4096 };
 
-enum kind { KIND_ALLREDUCE, KIND_SEND, KIND_RECEIVE, KIND_COUNT };
+enum kind { KIND_COLLECTIVE, KIND_SEND, KIND_RECEIVE, KIND_COUNT };
+
+enum form { FORM_ALLREDUCE, FORM_REDUCE, FORM_REDUCE_SCATTER, FORM_BROADCAST, FORM_ALLGATHER };
 
 /* Counts are of pieces, since the start. */
 struct pipe {
@@ -23,7 +25,7 @@ struct record {
     uint64_t stamp; /* rises with each launch of a process; a group is one launch */
     size_t count;
     pid_t thread;
-    uint8_t type, op;
+    uint8_t type, op, form, root;
 };
 
 /* The latest operations of one kind that a rank launched towards one peer. */
@@ -46,7 +48,7 @@ struct clique {
     _Atomic int size;
     _Atomic bool is_formed;
     struct member members[MOST_RANKS];
-    /* An allreduce's input is read by all ranks. Here `read` is what the owner has taken from all.
+    /* A collective's input is read by all ranks. Here `read` is what the owner has taken from all.
      */
     struct pipe inputs[MOST_RANKS];
     struct pipe pipes[MOST_RANKS][MOST_RANKS]; /* by sender, then receiver */

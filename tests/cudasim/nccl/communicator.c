@@ -1,9 +1,7 @@
 #include "tests/cudasim/nccl/communicator.h"
 
-#include <string.h>
 #include <unistd.h>
 
-#include "base/environment.h"
 #include "tests/cudasim/nccl/operation.h"
 
 enum { LONGEST_DELAY_POLLS = 3 };
@@ -90,13 +88,8 @@ static bool waits_for_the_dead(const struct ncclComm *comm) {
     return false;
 }
 
-static bool reports_death(void) {
-    const char *text = environment_text("NCCLSIM_REPORT_DEATH");
-    return text && strcmp(text, "0") != 0;
-}
-
 ncclResult_t communicator_poll(struct ncclComm *comm) {
-    if (!comm->error && reports_death() && waits_for_the_dead(comm))
+    if (!comm->error && is_asked_for("NCCLSIM_REPORT_DEATH") && waits_for_the_dead(comm))
         comm->error = fail_because(ncclRemoteError, "a peer has died or closed its communicator");
     if (comm->error)
         return comm->error;

@@ -31,7 +31,7 @@ struct ncclComm {
 
     struct group *deferred;                  /* what is still to reach its streams */
     struct list operations;                  /* launched and unfinished */
-    uint64_t pieces[MOST_RANKS][KIND_COUNT]; /* launched so far; an allreduce's peer is 0 */
+    uint64_t pieces[MOST_RANKS][KIND_COUNT]; /* launched so far; a collective's peer is 0 */
 };
 
 extern struct ncclComm *communicators;

@@ -1,5 +1,9 @@
 #include "tests/cudasim/nccl/entry.h"
 
+#include <string.h>
+
+#include "base/environment.h"
+
 enum { SHORTEST_NAP_US = 10, LONGEST_NAP_US = 1000 };
 
 static const char *last_error = "";
@@ -29,6 +33,11 @@ ncclResult_t fail_for_driver(void) {
 void nap_longer(uint64_t *duration_us) {
     *duration_us = MIN(MAX(*duration_us + *duration_us / 2, SHORTEST_NAP_US), LONGEST_NAP_US);
     SIM.nap(*duration_us);
+}
+
+bool is_asked_for(const char *variable) {
+    const char *text = environment_text(variable);
+    return text && strcmp(text, "0") != 0;
 }
 
 uint64_t scramble(uint64_t value) {

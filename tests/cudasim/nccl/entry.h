@@ -31,4 +31,5 @@ ncclResult_t fail_for_driver(void);
 
 /* Naps a little longer each time. *duration_us starts as 0. */
 void nap_longer(uint64_t *duration_us);
+bool is_asked_for(const char *variable);
 uint64_t scramble(uint64_t value);

@@ -73,7 +73,8 @@ static ncclResult_t launch(struct group *group) {
         comm->error = comm->error ? comm->error : result;
     }
     if (result == ncclSuccess) {
-        agreement_check(&group->operations);
+        if (!is_asked_for("NCCLSIM_GATED"))
+            agreement_check(&group->operations);
         operations_enqueue(&group->operations);
     }
     drop(group, NULL);
@@ -135,9 +136,18 @@ static bool overwrites(const struct operation *writer, const struct operation *o
     bool is_copy_in_place = writer->kind == KIND_RECEIVE && other->kind == KIND_SEND &&
                             writer->comm == other->comm && writer->peer == writer->comm->rank &&
                             other->peer == writer->peer && writer->output == other->input;
-    return overlap(writer->output, writer->bytes, other->output, other->bytes) ||
-           (overlap(writer->output, writer->bytes, other->input, other->bytes) &&
+    return overlap(writer->output, writer->output_bytes, other->output, other->output_bytes) ||
+           (overlap(writer->output, writer->output_bytes, other->input, other->bytes) &&
             !is_copy_in_place);
+}
+
+static bool is_in_place(const struct operation *operation) {
+    size_t rank = (size_t)operation->comm->rank;
+    if (operation->form == FORM_ALLGATHER)
+        return operation->input == operation->output + rank * operation->bytes;
+    if (operation->form == FORM_REDUCE_SCATTER)
+        return operation->output == operation->input + rank * operation->output_bytes;
+    return operation->input == operation->output;
 }
 
 ncclResult_t group_add_operation(const struct operation *model) {
@@ -145,8 +155,8 @@ ncclResult_t group_add_operation(const struct operation *model) {
     admit(group, model->comm, false);
     CHECK(++group->operation_count <= MOST_OPERATIONS,
           "more than %d operations in a group are not simulated", MOST_OPERATIONS);
-    CHECK(model->input == model->output ||
-              !overlap(model->input, model->bytes, model->output, model->bytes),
+    CHECK(is_in_place(model) ||
+              !overlap(model->input, model->bytes, model->output, model->output_bytes),
           "the buffers overlap, and are not the same");
     LIST_FOR_EACH (link, &group->operations)
         CHECK(!overwrites(model, OPERATION_AT(link)) && !overwrites(OPERATION_AT(link), model),

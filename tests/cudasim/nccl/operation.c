@@ -14,7 +14,7 @@ struct batch {
     struct list link, operations;
 };
 
-/* Stream work that a sticky error drops stays here, and is no leak. */
+/* Stream work that is captured, or that a sticky error drops, stays here, and is no leak. */
 static struct list batches = {&batches, &batches};
 
 static uint64_t count_of(const _Atomic uint64_t *counter) {
@@ -27,7 +27,7 @@ static void count_past(_Atomic uint64_t *counter, uint64_t piece) {
 
 static struct pipe *pipe_of(const struct operation *operation) {
     const struct ncclComm *comm = operation->comm;
-    if (operation->kind == KIND_ALLREDUCE)
+    if (operation->kind == KIND_COLLECTIVE)
         return &comm->clique->inputs[comm->rank];
     return operation->kind == KIND_SEND ? &comm->clique->pipes[comm->rank][operation->peer]
                                         : &comm->clique->pipes[operation->peer][comm->rank];
@@ -41,7 +41,7 @@ struct progress {
 static struct progress progress_of(const struct operation *operation) {
     const struct pipe *pipe = pipe_of(operation);
     struct progress least = {count_of(&pipe->written), count_of(&pipe->read)};
-    for (int rank = 0; operation->kind == KIND_ALLREDUCE && rank < operation->comm->size; rank++) {
+    for (int rank = 0; operation->kind == KIND_COLLECTIVE && rank < operation->comm->size; rank++) {
         pipe = &operation->comm->clique->inputs[rank];
         struct progress next = {count_of(&pipe->written), count_of(&pipe->read)};
         least = (struct progress){MIN(least.written, next.written), MIN(least.read, next.read)};
@@ -57,14 +57,18 @@ static size_t piece_bytes(const struct operation *operation, uint64_t piece) {
     return MIN(operation->bytes - (piece - operation->first_piece) * PIECE_BYTES, PIECE_BYTES);
 }
 
-/* Null for an empty operation, whose one piece only shows that the peers take part. */
-static char *locate_piece(const struct operation *operation, uint64_t piece, bool writes) {
-    if (operation->bytes == 0)
-        return NULL;
+static size_t piece_offset(const struct operation *operation, uint64_t piece) {
+    return (piece - operation->first_piece) * PIECE_BYTES;
+}
+
+/* Null if there is no such side, and for an empty operation, whose one piece only shows that the
+ * peers take part. */
+static char *locate_side(const struct operation *operation, bool writes) {
     const char *start = writes ? operation->output : operation->input;
-    return SIM.locate(operation->comm->context,
-                      start + (piece - operation->first_piece) * PIECE_BYTES,
-                      piece_bytes(operation, piece), writes);
+    return start && operation->bytes
+               ? SIM.locate(operation->comm->context, start,
+                            writes ? operation->output_bytes : operation->bytes, writes)
+               : NULL;
 }
 
 static bool write_piece(const struct operation *operation) {
@@ -72,25 +76,54 @@ static bool write_piece(const struct operation *operation) {
     uint64_t piece = count_of(&pipe->written);
     if (!has_piece(operation, piece) || piece - progress_of(operation).read >= PIPE_SLOTS)
         return false;
-    const char *from = locate_piece(operation, piece, false);
+    const char *from = locate_side(operation, false);
     SIM.unlock();
     if (from)
-        memcpy(pipe->slots[piece % PIPE_SLOTS], from, piece_bytes(operation, piece));
+        memcpy(pipe->slots[piece % PIPE_SLOTS], from + piece_offset(operation, piece),
+               piece_bytes(operation, piece));
+    if (from && operation->op == ncclAvg)
+        arithmetic_scale(operation->type, pipe->slots[piece % PIPE_SLOTS],
+                         piece_bytes(operation, piece), operation->comm->size);
     SIM.lock();
     count_past(&pipe->written, piece);
     return true;
 }
 
 /* As in a ring, each piece starts at another rank. Which one depends on the size. */
-static void reduce_piece(const struct operation *operation, uint64_t piece, char *to) {
+static void reduce_piece(const struct operation *operation, uint64_t piece, char *output) {
     const struct pipe *inputs = operation->comm->clique->inputs;
     uint64_t size = (uint64_t)operation->comm->size;
     uint64_t first = (scramble(operation->count) % size + piece - operation->first_piece) % size;
-    size_t bytes = piece_bytes(operation, piece);
-    memcpy(to, inputs[first].slots[piece % PIPE_SLOTS], bytes);
+    size_t own = operation->form == FORM_REDUCE_SCATTER
+                     ? (size_t)operation->comm->rank * operation->output_bytes
+                     : 0;
+    size_t offset = piece_offset(operation, piece);
+    size_t start = MAX(offset, own);
+    size_t end = MIN(offset + piece_bytes(operation, piece), own + operation->output_bytes);
+    if (start >= end)
+        return;
+    char *to = output + (start - own);
+    memcpy(to, inputs[first].slots[piece % PIPE_SLOTS] + (start - offset), end - start);
     for (uint64_t hop = 1; hop < size; hop++)
         arithmetic_fold(operation->type, operation->op, to,
-                        inputs[(first + hop) % size].slots[piece % PIPE_SLOTS], bytes);
+                        inputs[(first + hop) % size].slots[piece % PIPE_SLOTS] + (start - offset),
+                        end - start);
+}
+
+static void deliver_piece(const struct operation *operation, uint64_t piece, char *output) {
+    const struct pipe *inputs = operation->comm->clique->inputs;
+    size_t offset = piece_offset(operation, piece);
+    size_t bytes = piece_bytes(operation, piece);
+    if (operation->kind == KIND_RECEIVE)
+        memcpy(output + offset, pipe_of(operation)->slots[piece % PIPE_SLOTS], bytes);
+    else if (operation->form == FORM_BROADCAST)
+        memcpy(output + offset, inputs[operation->root].slots[piece % PIPE_SLOTS], bytes);
+    else if (operation->form == FORM_ALLGATHER)
+        for (size_t rank = 0; rank < (size_t)operation->comm->size; rank++)
+            memcpy(output + rank * operation->bytes + offset,
+                   inputs[rank].slots[piece % PIPE_SLOTS], bytes);
+    else
+        reduce_piece(operation, piece, output);
 }
 
 static bool read_piece(const struct operation *operation) {
@@ -98,12 +131,10 @@ static bool read_piece(const struct operation *operation) {
     uint64_t piece = count_of(&pipe->read);
     if (!has_piece(operation, piece) || piece >= progress_of(operation).written)
         return false;
-    char *to = locate_piece(operation, piece, true);
+    char *to = locate_side(operation, true);
     SIM.unlock();
-    if (to && operation->kind == KIND_ALLREDUCE)
-        reduce_piece(operation, piece, to);
-    else if (to)
-        memcpy(to, pipe->slots[piece % PIPE_SLOTS], piece_bytes(operation, piece));
+    if (to)
+        deliver_piece(operation, piece, to);
     SIM.lock();
     count_past(&pipe->read, piece);
     return true;
@@ -120,9 +151,14 @@ static void finish(struct operation *operation) {
 static bool advance(struct operation *operation) {
     const struct ncclComm *comm = operation->comm;
     if (comm->state == STATE_ABORTED) {
-        if (operation->kind != KIND_SEND && operation->bytes > 0)
-            memset(SIM.locate(comm->context, operation->output, operation->bytes, true), JUNK,
-                   operation->bytes);
+        char *output = locate_side(operation, true);
+        if (output)
+            memset(output, JUNK, operation->output_bytes);
+        /* NCCL's kernel stops waiting, and so passes on what it never got. */
+        if (comm->clique && operation->kind == KIND_COLLECTIVE && is_asked_for("NCCLSIM_GATED")) {
+            count_past(&pipe_of(operation)->written, operation->end_piece - 1);
+            count_past(&pipe_of(operation)->read, operation->end_piece - 1);
+        }
         finish(operation);
         return true;
     }
@@ -154,6 +190,38 @@ static void run_batch(void *argument) {
     free(batch);
 }
 
+static void take_turn(struct operation *operation) {
+    uint64_t *pieces = &operation->comm->pieces[operation->peer][operation->kind];
+    operation->first_piece = *pieces;
+    operation->end_piece = *pieces += MAX(divide_up(operation->bytes, PIECE_BYTES), 1);
+    list_append(&operation->comm->operations, &operation->in_communicator);
+}
+
+static struct batch *batch_new_empty(void) {
+    struct batch *batch = SIM.record_new(sizeof *batch);
+    list_init(&batch->operations);
+    list_append(&batches, &batch->link);
+    return batch;
+}
+
+/* A batch that was captured stays as it is, and each replay runs a copy. */
+static void replay_batch(void *argument) {
+    const struct batch *captured = argument;
+    struct batch *batch = batch_new_empty();
+    LIST_FOR_EACH (link, &captured->operations) {
+        struct operation *operation = SIM.record_new(sizeof *operation);
+        *operation = *OPERATION_AT(link);
+        CHECK(operation->comm->state != STATE_DESTROYED, "the communicator is destroyed");
+        take_turn(operation);
+        list_append(&batch->operations, &operation->link);
+    }
+    run_batch(batch);
+}
+
+static bool is_captured(const struct operation *operation) {
+    return SIM.is_capturing(operation->comm->context, operation->stream);
+}
+
 static void take(struct batch *batch, struct operation *operation) {
     list_remove(&operation->link);
     list_append(&batch->operations, &operation->link);
@@ -161,9 +229,7 @@ static void take(struct batch *batch, struct operation *operation) {
 
 /* The first operation, and all that it is tied to, directly or not. */
 static struct batch *batch_new(struct list *operations) {
-    struct batch *batch = SIM.record_new(sizeof *batch);
-    list_init(&batch->operations);
-    list_append(&batches, &batch->link);
+    struct batch *batch = batch_new_empty();
     take(batch, OPERATION_AT(operations->next));
     for (struct list *at = batch->operations.next; at != &batch->operations; at = at->next) {
         const struct operation *taken = OPERATION_AT(at);
@@ -186,18 +252,18 @@ static void batch_enqueue(struct batch *batch, CUstream *streams) {
         if (known == count)
             streams[count++] = OPERATION_AT(link)->stream;
     }
-    SIM.enqueue(OPERATION_AT(batch->operations.next)->comm->context, streams, count, run_batch,
+    const struct operation *first = OPERATION_AT(batch->operations.next);
+    CHECK(count == 1 || !is_captured(first),
+          "a captured group on several streams is not simulated");
+    SIM.enqueue(first->comm->context, streams, count, is_captured(first) ? replay_batch : run_batch,
                 batch);
 }
 
 void operations_enqueue(struct list *operations) {
     size_t count = 0;
     LIST_FOR_EACH (link, operations) {
-        struct operation *operation = OPERATION_AT(link);
-        uint64_t *pieces = &operation->comm->pieces[operation->peer][operation->kind];
-        operation->first_piece = *pieces;
-        operation->end_piece = *pieces += MAX(divide_up(operation->bytes, PIECE_BYTES), 1);
-        list_append(&operation->comm->operations, &operation->in_communicator);
+        if (!is_captured(OPERATION_AT(link)))
+            take_turn(OPERATION_AT(link));
         count++;
     }
     CUstream *streams = SIM.record_new((count + 1) * sizeof(CUstream));
@@ -210,7 +276,7 @@ bool operation_is_doomed(const struct operation *operation) {
     const struct clique *clique = operation->comm->clique;
     for (int rank = 0; rank < operation->comm->size; rank++) {
         const struct pipe *pipe =
-            operation->kind == KIND_ALLREDUCE ? &clique->inputs[rank] : pipe_of(operation);
+            operation->kind == KIND_COLLECTIVE ? &clique->inputs[rank] : pipe_of(operation);
         const _Atomic uint64_t *part = operation->kind == KIND_SEND ? &pipe->read : &pipe->written;
         if (operation_involves(operation, rank) && member_is_gone(&clique->members[rank]) &&
             count_of(part) < operation->end_piece)

@@ -9,10 +9,14 @@ struct operation {
     struct ncclComm *comm;
     CUstream stream;
     enum kind kind;
-    int peer; /* 0 for an allreduce */
-    const char *input;
-    char *output; /* a send has none, as a receive has no input */
-    size_t count, bytes;
+    int peer; /* 0 for a collective */
+    enum form form;
+    int root;
+    const char *input; /* of a broadcast, only the root has one */
+    char *output;      /* a send has none, as a receive has no input */
+    size_t count;
+    size_t bytes; /* that go through a pipe */
+    size_t output_bytes;
     ncclDataType_t type;
     ncclRedOp_t op;
     uint64_t first_piece, end_piece; /* its turn in the pipes */
@@ -21,8 +25,8 @@ struct operation {
 #define OPERATION_AT(place) CONTAINER_OF(place, struct operation, link)
 
 static inline bool operation_involves(const struct operation *operation, int rank) {
-    return operation->kind == KIND_ALLREDUCE ? rank != operation->comm->rank
-                                             : rank == operation->peer;
+    return operation->kind == KIND_COLLECTIVE ? rank != operation->comm->rank
+                                              : rank == operation->peer;
 }
 
 /* Takes the operations out of the list, and puts them on their streams. May let go of the lock. */

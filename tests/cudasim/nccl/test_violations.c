@@ -279,7 +279,7 @@ static const struct misuse misuses[] = {
     MISUSE(buffer_misaligned, "misaligned"),
     MISUSE(buffers_overlap, "the buffers overlap"),
     MISUSE(operations_overlap, "another operation in the group"),
-    MISUSE(different_kinds, "rank 0 calls ncclAllReduce, and rank 1 ncclSend"),
+    MISUSE(different_kinds, "rank 0 calls a collective, and rank 1 ncclSend"),
     MISUSE(both_send_first, "rank 0 calls ncclSend, and rank 1 ncclSend"),
     MISUSE(different_counts, "disagree on the count"),
     MISUSE(different_counts_between_two, "disagree on the count"),

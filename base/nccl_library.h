@@ -1,0 +1,19 @@
+/* Finds and opens the real NCCL, which is never gradbus's shim, even if that is preloaded.
+ *
+ * The first of these is taken: one that the process has loaded; one on LD_LIBRARY_PATH; pip's, in
+ * the packages of this process, beside gradbus's wheel, or in a Python on PATH; the system's.
+ */
+#pragma once
+
+/* The first that aborts several communicators as one group. One at a time may hang. */
+enum { LEAST_NCCL_VERSION = 22200 };
+
+struct nccl_library {
+    void *handle; /* for dlsym; its names do not enter the process's scope */
+    const char *path;
+    int version; /* as ncclGetVersion gives it */
+};
+
+/* Gives GRADBUS_EUNSUPPORTED if there is none, or if it is too old. It stays loaded. The search
+ * reads the file system, so keep the result. */
+int nccl_library_open(struct nccl_library *nccl);

@@ -1,0 +1,385 @@
+#include "libclient/gpu/nccl_communicator.h"
+
+#include <unistd.h>
+
+#include "base/nccl_library.h"
+#include "base/nccl_types.h"
+#include "base/symbol.h"
+#include "base/thread.h"
+
+#define NCCL_FUNCTIONS(X)     \
+    X(ncclAllGather)          \
+    X(ncclAllReduce)          \
+    X(ncclBroadcast)          \
+    X(ncclCommAbort)          \
+    X(ncclCommGetAsyncError)  \
+    X(ncclCommInitRankConfig) \
+    X(ncclGetErrorString)     \
+    X(ncclGetLastError)       \
+    X(ncclGetUniqueId)        \
+    X(ncclGroupEnd)           \
+    X(ncclGroupStart)         \
+    X(ncclRecv)               \
+    X(ncclReduce)             \
+    X(ncclReduceScatter)      \
+    X(ncclSend)
+
+_Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "it fits");
+
+#define WATCH_NS (20 * NS_PER_MS)
+/* NCCL may notice a death before the daemon, which can name the rank. It gets this long. */
+#define NAMING_NS NS_PER_S
+/* How long the other nodes get to fail the group. They may first finish what has succeeded here.
+ * If this node's daemon is lost, they see its links close, and nobody says when. */
+#define OTHER_NODES_NS (5 * NS_PER_S)
+#define LINKS_CLOSE_NS NS_PER_S
+/* How long a rank that leaves waits for the abort, so that its exit does not run beside that. */
+#define ABORT_NS (3 * NS_PER_S)
+/* NCCL launches on a thread of its own, which the caller waits for without sleeping at first. */
+#define EAGER_NS (500 * NS_PER_US)
+#define LATE_LAUNCH_NS (200 * NS_PER_MS)
+
+enum { POLL_US = 200, CELL_ALIGNMENT = 128 };
+
+static struct {
+#define MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
+    NCCL_FUNCTIONS(MEMBER)
+} nccl;
+
+struct nccl_communicator {
+    const struct gpu *gpu;
+    /* The thread uses these two only until the abort begins. */
+    gradbus_group *group;
+    _Atomic uint32_t *aborts; /* for the gate */
+
+    pthread_t thread;
+    _Atomic unsigned references; /* the owner's and the thread's */
+    bool is_in_graph;
+
+    pthread_mutex_t lock; /* for the rest, and around NCCL's calls but the abort */
+    pthread_cond_t changed;
+    ncclComm_t comm;
+    bool is_freed, is_aborting;
+};
+
+static int load(void) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static bool is_loaded;
+    pthread_mutex_lock(&lock);
+    struct nccl_library library;
+    int status = is_loaded ? 0 : nccl_library_open(&library);
+    if (status == 0 && !is_loaded) {
+        const char *missing = NULL;
+#define FIND(name) nccl.name = (__typeof__(nccl.name))symbol_find(library.handle, #name, &missing);
+        NCCL_FUNCTIONS(FIND)
+        is_loaded = !missing;
+        if (missing)
+            status = ERROR(GRADBUS_EUNSUPPORTED, "%s lacks %s", library.path, missing);
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static int check(ncclResult_t result, const char *what) {
+    if (result == ncclSuccess || result == ncclInProgress)
+        return 0;
+    return ERROR(GRADBUS_EDEVICE, "%s failed: %s: %.200s (NCCL_DEBUG=WARN tells more)", what,
+                 nccl.ncclGetErrorString(result), nccl.ncclGetLastError(NULL));
+}
+
+#define NCCL(function, ...) check(nccl.function(__VA_ARGS__), #function)
+
+static bool has_failed(const struct nccl_communicator *communicator) {
+    return group_page_has_failed(&communicator->group->group_page);
+}
+
+/* Unlike group_failure, this releases no stream. */
+static int read_failure(const struct nccl_communicator *communicator) {
+    struct failure failure;
+    group_read_failure(communicator->group, communicator->group->timeout_ns, &failure);
+    return ERROR(failure.status, "%s", failure.text);
+}
+
+static int fail(const struct nccl_communicator *communicator, int status) {
+    group_fail_here(communicator->group, status);
+    return read_failure(communicator);
+}
+
+/* Gives 1 if NCCL has nothing in progress. The lock is held. */
+static int poll_state(const struct nccl_communicator *communicator) {
+    ncclResult_t state = ncclSuccess;
+    int status = NCCL(ncclCommGetAsyncError, communicator->comm, &state);
+    if (state == ncclRemoteError || state == ncclSystemError)
+        for (uint64_t began_ns = clock_now_ns();
+             !has_failed(communicator) && clock_now_ns() - began_ns < NAMING_NS;)
+            usleep(POLL_US);
+    if (status == 0)
+        status = check(state, "NCCL");
+    return status < 0 ? status : state == ncclSuccess;
+}
+
+static void watch(struct nccl_communicator *communicator) {
+    pthread_mutex_lock(&communicator->lock);
+    while (!communicator->is_freed && !has_failed(communicator)) {
+        int status = communicator->comm ? poll_state(communicator) : 0;
+        struct timespec until = ns_to_timespec(clock_now_ns() + WATCH_NS);
+        if (status < 0)
+            fail(communicator, status);
+        else
+            pthread_cond_clockwait(&communicator->changed, &communicator->lock, CLOCK_MONOTONIC,
+                                   &until);
+    }
+    pthread_mutex_unlock(&communicator->lock);
+}
+
+/* kernels/cuda/nccl_gate.cuh says why. */
+static void await_other_nodes(const gradbus_group *group) {
+    const struct group_page_layout *page = group->group_page.shared;
+    for (uint64_t began_ns = clock_now_ns();
+         !atomic_load_explicit(&page->has_failed_everywhere, memory_order_acquire);
+         usleep(POLL_US)) {
+        bool is_daemon_gone = atomic_load_explicit(&group->client->connection.loss,
+                                                   memory_order_relaxed) == LOSS_HUNG_UP;
+        if (clock_now_ns() - began_ns >= (is_daemon_gone ? LINKS_CLOSE_NS : OTHER_NODES_NS))
+            return;
+    }
+}
+
+static void unref(struct nccl_communicator *communicator) {
+    if (atomic_fetch_sub_explicit(&communicator->references, 1, memory_order_acq_rel) != 1)
+        return;
+    pthread_cond_destroy(&communicator->changed);
+    pthread_mutex_destroy(&communicator->lock);
+    free(communicator);
+}
+
+static void watch_and_abort(struct nccl_communicator *communicator) {
+    /* After a fault this fails, and NCCL's threads and sockets must still go. */
+    GPU_ENTER(status, communicator->gpu);
+    /* Otherwise the abort would break a capture on another thread. */
+    if (status == 0)
+        driver.cuThreadExchangeStreamCaptureMode(
+            &(CUstreamCaptureMode){CU_STREAM_CAPTURE_MODE_RELAXED});
+    watch(communicator);
+    if (communicator->group->spans_nodes && has_failed(communicator))
+        await_other_nodes(communicator->group);
+    if (has_failed(communicator))
+        atomic_store_explicit(communicator->aborts, 1, memory_order_release);
+    pthread_mutex_lock(&communicator->lock);
+    communicator->is_aborting = true;
+    pthread_cond_broadcast(&communicator->changed);
+    pthread_mutex_unlock(&communicator->lock);
+    if (communicator->comm)
+        nccl.ncclCommAbort(communicator->comm);
+}
+
+static void *run_thread(void *communicator) {
+    watch_and_abort(communicator);
+    unref(communicator);
+    return NULL;
+}
+
+int nccl_communicator_new(const struct channel *channel, const struct gpu *gpu, char *id,
+                          struct nccl_communicator **created) {
+    gradbus_group *group = channel->group;
+    ncclUniqueId unique = {0};
+    int status = load();
+    if (status == 0 && group->rank == 0)
+        status = NCCL(ncclGetUniqueId, &unique);
+    if (status < 0)
+        return status;
+    memcpy(id, &unique, sizeof unique);
+    struct nccl_communicator *communicator = malloc(sizeof *communicator);
+    if (!communicator)
+        return ERROR_NO_MEMORY();
+    *communicator = (struct nccl_communicator){
+        .gpu = gpu,
+        .group = group,
+        .aborts = &channel->streams.signals->slots[group->local_rank]->aborts,
+        .references = 2,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER,
+    };
+    status = thread_start(&communicator->thread, "gradbus-nccl", run_thread, communicator);
+    if (status < 0)
+        free(communicator);
+    else
+        *created = communicator;
+    return status;
+}
+
+void nccl_communicator_free(struct nccl_communicator *communicator) {
+    if (!communicator)
+        return;
+    pthread_mutex_lock(&communicator->lock);
+    communicator->is_freed = true;
+    pthread_cond_broadcast(&communicator->changed);
+    while (!communicator->is_aborting)
+        pthread_cond_wait(&communicator->changed, &communicator->lock);
+    pthread_mutex_unlock(&communicator->lock);
+    /* With a graph that the program still has, the wait would be in vain. */
+    uint64_t patience_ns = communicator->is_in_graph ? WATCH_NS : ABORT_NS;
+    uint64_t began_ns = clock_now_ns();
+    while (atomic_load_explicit(&communicator->references, memory_order_relaxed) > 1 &&
+           clock_now_ns() - began_ns < patience_ns)
+        usleep(POLL_US);
+    pthread_detach(communicator->thread);
+    unref(communicator);
+}
+
+/* Waits for NCCL, and then for the stream if there is one. The lock is held. */
+static int await(const struct nccl_communicator *communicator, CUstream stream,
+                 uint64_t timeout_ns) {
+    for (uint64_t began_ns = clock_now_ns(); !has_failed(communicator);) {
+        int status = poll_state(communicator);
+        if (status > 0 && stream) {
+            CUresult result = driver.cuStreamQuery(stream);
+            status = result == CUDA_ERROR_NOT_READY ? 0
+                     : result == CUDA_SUCCESS       ? 1
+                                                    : driver_check(result, "cuStreamQuery");
+        }
+        if (status)
+            return MIN(status, 0);
+        uint64_t waited_ns = clock_now_ns() - began_ns;
+        if (waited_ns >= timeout_ns)
+            return ERROR(GRADBUS_ETIMEOUT,
+                         "NCCL has not connected the ranks in %.3g s (NCCL_DEBUG=INFO tells more)",
+                         ns_to_seconds(waited_ns));
+        if (waited_ns < EAGER_NS) {
+            sched_yield();
+            continue;
+        }
+        group_watch_daemon(communicator->group);
+        group_abort_if_interrupted(communicator->group);
+        usleep(POLL_US);
+    }
+    return read_failure(communicator);
+}
+
+/* The thread aborts only after a failure, and takes the lock first. */
+static int lock_unless_failed(struct nccl_communicator *communicator) {
+    pthread_mutex_lock(&communicator->lock);
+    return has_failed(communicator) ? read_failure(communicator) : 0;
+}
+
+static int unlock_with(struct nccl_communicator *communicator, int status) {
+    if (status < 0 && status != GRADBUS_ETIMEOUT)
+        status = fail(communicator, status);
+    pthread_mutex_unlock(&communicator->lock);
+    return status;
+}
+
+int nccl_communicator_connect(struct nccl_communicator *communicator, const char *id,
+                              uint64_t timeout_ns) {
+    ncclUniqueId unique;
+    memcpy(&unique, id, sizeof unique);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    int status = lock_unless_failed(communicator);
+    if (status == 0)
+        status = NCCL(ncclCommInitRankConfig, &communicator->comm, (int)communicator->group->size,
+                      unique, (int)communicator->group->rank, &config);
+    return unlock_with(communicator, status < 0 ? status : await(communicator, NULL, timeout_ns));
+}
+
+int nccl_communicator_await_stream(struct nccl_communicator *communicator, CUstream stream,
+                                   uint64_t timeout_ns) {
+    int status = lock_unless_failed(communicator);
+    return unlock_with(communicator, status < 0 ? status : await(communicator, stream, timeout_ns));
+}
+
+/* A round of an alltoall, gather or scatter: `bytes` of each cell, from `offset` on. */
+static int send_and_receive(const struct nccl_communicator *communicator,
+                            const struct nccl_call *call, uint64_t offset, uint64_t bytes,
+                            CUstream stream) {
+    const struct descriptor *descriptor = &call->descriptor;
+    const enum layout *layout = shapes[descriptor->kind].layout;
+    uint64_t cell_bytes = descriptor->count * dtype_size(descriptor->dtype);
+    uint32_t own = communicator->group->rank;
+    int status = check(nccl.ncclGroupStart(), "ncclGroupStart");
+    if (status < 0)
+        return status;
+    for (uint32_t peer = 0; peer < communicator->group->size && status == 0; peer++) {
+        uint64_t from = offset + (layout[SEND] == LAYOUT_ALL_CELLS ? peer * cell_bytes : 0);
+        uint64_t to = offset + (layout[RECV] == LAYOUT_ALL_CELLS ? peer * cell_bytes : 0);
+        if (shape_uses(descriptor, SEND, own) && shape_uses(descriptor, RECV, peer))
+            status =
+                NCCL(ncclSend, call->scratch ? call->scratch + peer * bytes : call->send + from,
+                     bytes, ncclUint8, (int)peer, communicator->comm, stream);
+        if (status == 0 && shape_uses(descriptor, RECV, own) && shape_uses(descriptor, SEND, peer))
+            status = NCCL(ncclRecv, call->recv + to, bytes, ncclUint8, (int)peer,
+                          communicator->comm, stream);
+    }
+    ncclResult_t ended = nccl.ncclGroupEnd();
+    return status < 0 ? status : check(ended, "ncclGroupEnd");
+}
+
+/* Only an alltoall takes less than whole cells. */
+static int call_nccl(const struct nccl_communicator *communicator, const struct nccl_call *call,
+                     uint64_t offset, uint64_t bytes, CUstream stream) {
+    const struct descriptor *descriptor = &call->descriptor;
+    uint64_t count = descriptor->count;
+    ncclComm_t comm = communicator->comm;
+    switch (descriptor->kind) {
+    case KIND_ALLREDUCE:
+        return NCCL(ncclAllReduce, call->send, call->recv, count, nccl_dtype(descriptor->dtype),
+                    nccl_op(descriptor->op), comm, stream);
+    case KIND_REDUCE:
+        return NCCL(ncclReduce, call->send, call->recv, count, nccl_dtype(descriptor->dtype),
+                    nccl_op(descriptor->op), descriptor->root, comm, stream);
+    case KIND_REDUCE_SCATTER:
+        return NCCL(ncclReduceScatter, call->send, call->recv, count, nccl_dtype(descriptor->dtype),
+                    nccl_op(descriptor->op), comm, stream);
+    case KIND_BROADCAST:
+        return NCCL(ncclBroadcast, call->send, call->recv, bytes, ncclUint8, descriptor->root, comm,
+                    stream);
+    case KIND_ALLGATHER:
+        return NCCL(ncclAllGather, call->send, call->recv, bytes, ncclUint8, comm, stream);
+    default:
+        return send_and_receive(communicator, call, offset, bytes, stream);
+    }
+}
+
+/* After a failure, the kernel should still get into the stream before the gate's last. One that
+ * takes longer is waiting for a connection, and the abort ends that without a launch. */
+static void await_late_launch(const struct nccl_communicator *communicator) {
+    for (uint64_t began_ns = clock_now_ns(); clock_now_ns() - began_ns < LATE_LAUNCH_NS;
+         usleep(POLL_US)) {
+        ncclResult_t state = ncclSuccess;
+        nccl.ncclCommGetAsyncError(communicator->comm, &state);
+        if (state != ncclInProgress)
+            return;
+    }
+}
+
+static int launch_round(struct nccl_communicator *communicator, const struct nccl_call *call,
+                        uint64_t offset, uint64_t bytes, CUstream stream, uint64_t timeout_ns) {
+    int status = lock_unless_failed(communicator);
+    if (status == 0)
+        status = call_nccl(communicator, call, offset, bytes, stream);
+    if (status == 0 && (status = await(communicator, NULL, timeout_ns)) < 0)
+        await_late_launch(communicator);
+    return unlock_with(communicator, status);
+}
+
+int nccl_communicator_launch(struct nccl_communicator *communicator, const struct nccl_call *call,
+                             CUstream stream, uint64_t timeout_ns) {
+    uint32_t ranks = communicator->group->size;
+    uint64_t cell_bytes = call->descriptor.count * dtype_size(call->descriptor.dtype);
+    /* Any rank of an alltoall may be in place, so all take rounds that fit in scratch. */
+    uint64_t span = call->descriptor.kind == KIND_ALLTOALL
+                        ? NCCL_SCRATCH_BYTES / ranks / CELL_ALIGNMENT * (uint64_t)CELL_ALIGNMENT
+                        : cell_bytes;
+    communicator->is_in_graph |= call->is_captured;
+    int status = 0;
+    for (uint64_t offset = 0; offset < cell_bytes && status == 0; offset += span) {
+        uint64_t bytes = MIN(span, cell_bytes - offset);
+        /* Not under the lock: with a full queue, these may wait for the abort. */
+        for (uint64_t peer = 0; call->scratch && peer < ranks && status == 0; peer++)
+            status = DRIVER(cuMemcpyAsync, (CUdeviceptr)call->scratch + peer * bytes,
+                            (CUdeviceptr)call->send + peer * cell_bytes + offset, bytes, stream);
+        status = status < 0 ? fail(communicator, status)
+                            : launch_round(communicator, call, offset, bytes, stream, timeout_ns);
+    }
+    return status;
+}

@@ -7,7 +7,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A job of user {{ $labels.uid }} on {{ $labels.instance }} is stalled"
-          description: "Run 'gradbus status' there to see which rank it waits for."
+          description: "Run 'gradbus status --stacks' there to see which rank it waits for, and where."
+      - alert: GradbusSlowRank
+        expr: gradbus_straggler_cost_ratio > 0.2
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A job of user {{ $labels.uid }} loses up to {{ $value | humanizePercentage }} of its time to one rank"
+          description: "Run 'gradbus status' on {{ $labels.instance }} to see which."
+      - alert: GradbusJobFailed
+        expr: increase(gradbus_failed_jobs_total[10m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "A job of user {{ $labels.uid }} has failed on {{ $labels.instance }}"
+          description: "'gradbus status' there gives the cause."
       - alert: GradbusNodeLost
         expr: increase(gradbus_cluster_lost_nodes_total[10m]) > 0
         labels: {severity: warning}

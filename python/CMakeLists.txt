@@ -16,8 +16,9 @@ if(NOT Python3_Development.Module_FOUND)
   return()
 endif()
 
-add_library(python_native MODULE native/allreduce.c native/array.c native/calls.c native/dlpack.c
-            native/module.c native/service.c native/signals.c)
+add_library(python_native MODULE native/allocator.c native/allreduce.c native/array.c native/calls.c
+            native/dlpack.c native/frames.c native/module.c native/service.c native/signals.c
+            native/sites.c)
 target_link_libraries(python_native PRIVATE Python3::Module services)
 set_target_properties(python_native PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so
                       C_VISIBILITY_PRESET hidden

@@ -18,7 +18,7 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
-from gradbus import _native, errors
+from gradbus import _frames, _native, errors
 from gradbus._missing import missing_libraries
 
 HOST = -1
@@ -150,8 +150,8 @@ _KINDS = {"p": c_void_p, "i": c_int, "z": c_size_t}
 _SIGNATURES = {
     "p": "disconnect leave rank size group_status wait set_free batch_new batch_run batch_free "
     "accumulator_leave accumulator_fd",
-    "pp": "connect free reclaim test abort barrier set_commit set_finish accumulator_poll "
-    "accumulator_inspect accumulator_skip accumulator_release sync_channel",
+    "pp": "connect free reclaim test watch abort barrier set_commit set_finish "
+    "accumulator_poll accumulator_inspect accumulator_skip accumulator_release sync_channel",
     "ppp": "join shrink set_new set_find set_ready set_skip set_wait accumulator_slot "
     "accumulator_take",
     "pppp": "join_start set_allgather",
@@ -185,6 +185,9 @@ def address_of(function: Any) -> int:
 _native.watch_signals(
     address_of(library.gradbus_interrupt_if),
     signal.getsignal(signal.SIGINT) is signal.default_int_handler,
+)
+_native.install_sites(
+    address_of(library.gradbus_locate_with), address_of(library.gradbus_site), _frames.prepare()
 )
 
 

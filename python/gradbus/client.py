@@ -27,6 +27,16 @@ def shape_of(shape: int | Iterable[int]) -> tuple[int, ...]:
     return tuple(whole("a dimension", size, bits=63) for size in sizes)
 
 
+def zeros_of(client: Owner, shape: int | Iterable[int], dtype: object, device: int | None) -> Array:
+    kind, sizes = dtype_of(dtype), shape_of(shape)
+    size = whole("the array's size", max(math.prod(sizes) * kind.size, 1), bits=63)
+    place = HOST if device is None else whole("the device", device)
+    buffer = c_void_p()
+    check(library.gradbus_alloc(client.address, size, place, byref(buffer)))
+    owner = Owner(buffer.value or 0, partial(library.gradbus_free, client.address), client)
+    return Array._over(owner, owner.address, sizes, kind, place)
+
+
 class Client(Closable):
     """Each argument's default comes from the environment. Times are in seconds."""
 
@@ -65,13 +75,7 @@ class Client(Closable):
         self, shape: int | Iterable[int], dtype: object = "f32", device: int | None = None
     ) -> Array:
         """Memory that collectives use with no copy, on the host or on that CUDA ordinal."""
-        client, kind, sizes = self._open(), dtype_of(dtype), shape_of(shape)
-        size = whole("the array's size", max(math.prod(sizes) * kind.size, 1), bits=63)
-        place = HOST if device is None else whole("the device", device)
-        buffer = c_void_p()
-        check(library.gradbus_alloc(client.address, size, place, byref(buffer)))
-        owner = Owner(buffer.value or 0, partial(library.gradbus_free, client.address), client)
-        return Array._over(owner, owner.address, sizes, kind, place)
+        return zeros_of(self._open(), shape, dtype, device)
 
     def reclaim(self, array: Array) -> None:
         """Ends a quarantine, if no late rank can write to the array any more."""

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from ctypes import addressof, byref, c_void_p, pointer
 from typing import Any, Literal, TypedDict, Unpack
 
+from gradbus._capture import capturing_stream_of_torch, is_capturing
 from gradbus._conversion import Conversion
 from gradbus._extent import Extent
 from gradbus._library import (
     CALL_MINORITY,
+    HOST,
     REFUSE_OP,
     REFUSE_SHAPE,
     Call,
@@ -55,6 +57,13 @@ def _rank(what: str, rank: int) -> int:
     return operator.index(rank)
 
 
+def _stream_of(view: View | None) -> int | None:
+    if not view or view.stream is not None or view.device == HOST:
+        return view.stream if view else None
+    # On the default stream the call would run at once, and no replay would repeat it.
+    return capturing_stream_of_torch(view.device)
+
+
 def _describe(options: Options, view: View | None) -> Call:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise RefusalError(f"there is no option {min(unknown)!r}")
@@ -62,7 +71,7 @@ def _describe(options: Options, view: View | None) -> Call:
     if weight and (not view or (weight.length, weight.dtype, weight.device) != (1, view.dtype, -1)):
         raise RefusalError("a weight is one element of the array's type, on the host")
     call = call_on(
-        options.get("stream", view.stream if view else None),
+        options["stream"] if "stream" in options else _stream_of(view),
         channel=whole("the channel", options.get("channel", 0)),
         timeout_ms=milliseconds(options.get("timeout")),
         weight=weight.address if weight else None,
@@ -110,12 +119,13 @@ class Group(Closable):
         held: object = None,
         finish: Callable[[], None] | None = None,
     ) -> Request:
-        if waits and not call.flags:
+        # A call that is being captured only goes into the graph, so there is nothing to wait for.
+        if is_capturing(call.stream) if call.flags else waits:
             self._call(function, *arguments, addressof(call))
             if finish:
                 finish()
             return _ENDED
-        request = Request(held, finish)
+        request = Request(held, finish, self._client)
         call.request = pointer(request._request)
         self._pending.append(request)
         with request._lock:

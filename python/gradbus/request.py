@@ -2,19 +2,32 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from ctypes import byref, c_int, c_void_p
+from typing import TYPE_CHECKING
 
 from gradbus._extent import Extent
 from gradbus._library import check, library
+from gradbus._lifetime import Owner
 from gradbus.errors import AbortedError, Error
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class Request:
     """It completes without being waited for, and holds its arrays until then."""
 
-    def __init__(self, held: object = None, finish: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        held: object = None,
+        finish: Callable[[], None] | None = None,
+        client: Owner | None = None,
+    ) -> None:
         self._request = c_void_p()
+        self._client = client
+        self._futures: list[asyncio.Future[None]] = []
+        self._when_freed: Callable[[], None] | None = None
         self._held, self._finish = held, finish
         self._lock = threading.Lock()
         self._error: Error | None = None
@@ -41,12 +54,19 @@ class Request:
         finally:
             library.gradbus_keep_streams_held(False)
 
+    def _note_freed(self) -> None:
+        when_freed, self._when_freed, self._client = self._when_freed, None, None
+        if when_freed:
+            when_freed()
+
     def _end(self, status: int) -> None:
-        finish, self._held, self._finish, self._error = self._finish, None, None, None
+        """`_error` says that it was interrupted, until this has got through."""
+        finish, self._held, self._finish = self._finish, None, None
         try:
             check(status)
             if finish:
                 finish()
+            self._error = None
         except Error as error:
             self._error = error
 
@@ -59,6 +79,7 @@ class Request:
             if is_done:
                 self._request.value = None
                 self._error = AbortedError("the test of this call was interrupted")
+                self._note_freed()
         if is_done:
             self._end(status)
 
@@ -85,6 +106,17 @@ class Request:
             request, self._request.value = self._request.value, None
             if request:
                 self._error = AbortedError("the wait for this call was interrupted")
-                self._end(library.gradbus_wait(request))
+                try:
+                    self._end(library.gradbus_wait(request))
+                finally:
+                    self._note_freed()
         if self._error:
             raise self._error
+
+    def __await__(self) -> Generator[object, None, None]:
+        """As `wait`, while asyncio's other tasks run. Cancelling leaves the call to go on."""
+        from gradbus._awaiting import await_end  # Importing asyncio is slow.
+
+        if client := self._client:
+            yield from await_end(self, client).__await__()
+        self.wait()

@@ -2,6 +2,7 @@
 #pragma once
 
 #define Py_LIMITED_API 0x030b0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <gradbus.h>
@@ -26,6 +27,10 @@ struct array {
  * the data's address, count, type and operator. */
 PyObject *allreduce_in_place(PyObject *module, PyObject *const *arguments, Py_ssize_t given);
 
+/* Takes the addresses of gradbus_alloc, gradbus_free and a client that lasts for good. Gives those
+ * of a pluggable allocator's two functions, which use that client until another is chosen. */
+PyObject *allocator_choose(PyObject *module, PyObject *arguments);
+
 extern PyType_Spec array_spec;
 PyObject *array_address_of(PyObject *module, PyObject *exporter);
 
@@ -42,6 +47,21 @@ PyObject *calls_add(PyObject *module, PyObject *const *arguments, Py_ssize_t giv
 PyObject *calls_set_state(PyObject *module, PyObject *const *arguments, Py_ssize_t given);
 /* The oldest first: (the five objects, state, number, time_ns, thread, [(code, offset)]). */
 PyObject *calls_list(PyObject *module, PyObject *nothing);
+
+/* Takes the offsets as an array of ints, the type of code objects, and [(folder, owner)]. */
+PyObject *frames_set_layout(PyObject *module, PyObject *arguments);
+/* The 256 bytes at any address, with zeros for those that cannot be read. */
+PyObject *frames_peek(PyObject *module, PyObject *address);
+PyObject *frames_thread_state(PyObject *module, PyObject *nothing);
+
+/* Takes the addresses of gradbus_locate_with and gradbus_site, and whether frames can be read. */
+PyObject *sites_install(PyObject *module, PyObject *arguments);
+/* The number of the site that a call would have now, for a thread that makes it later. */
+PyObject *sites_here(PyObject *module, PyObject *nothing);
+/* Takes such a number, or 0, for this thread's calls that have no site. Gives the one before. */
+PyObject *sites_lend(PyObject *module, PyObject *site);
+/* As the daemon would get it. */
+PyObject *sites_read_own_stack(PyObject *module, PyObject *nothing);
 
 /* Gives (status, the failure's text, the daemon's instance or 0, whether it is in a cluster). */
 PyObject *service_find(PyObject *module, PyObject *nothing);

@@ -8,9 +8,14 @@ KIND = os.environ.get("TEST_DEVICE", "cpu")
 DEVICE = torch.device("cuda" if KIND == "cuda" else "cpu")
 
 if KIND == "simulated":
-    from simulated_cuda import put, synchronize
+    from simulated_cuda import Graph, capture, empty_cache, put, segment_of, synchronize
 else:
-    synchronize = torch.cuda.synchronize
+    Graph, capture = torch.cuda.CUDAGraph, torch.cuda.graph
+    empty_cache, synchronize = torch.cuda.empty_cache, torch.cuda.synchronize
+
+    def segment_of(tensor):
+        starts = [segment["address"] for segment in torch.cuda.memory_snapshot()]
+        return max(start for start in starts if start <= tensor.data_ptr())
 
     def put(tensor):
         return tensor.to(DEVICE)

@@ -1,6 +1,7 @@
 """The package without PyTorch, on three ranks."""
 
 import array
+import asyncio
 import functools
 import gc
 import itertools
@@ -226,6 +227,45 @@ def a_forked_child_does_no_harm():
         sys.exit(0)
     assert os.waitpid(child, 0)[1] == 0
     group.allreduce(shared)
+
+
+def asyncio_awaits_requests_while_other_tasks_run():
+    async def total(index):
+        values = np.asarray(client.zeros(1000)) if index % 2 else np.zeros(1000, np.float32)
+        values += index * (RANK + 1)
+        await group.allreduce(values, wait=False, channel=index % 3)
+        return values[-1]
+
+    async def all_of_them():
+        if RANK:
+            await asyncio.to_thread(group.barrier, channel=4)
+        totals = asyncio.gather(*map(total, range(50)))
+        if not RANK:
+            await asyncio.sleep(0)
+            assert not totals.done()
+            await group.barrier(channel=4, wait=False)
+        assert await totals == [index * TOTAL for index in range(50)]
+        with raises(gradbus.MismatchError, "rank 0"):
+            await group.allreduce(np.ones(1 + (RANK == 0)), wait=False)
+
+    asyncio.run(all_of_them())
+
+
+def a_cancelled_await_leaves_the_call_to_go_on():
+    async def cancel_and_await_again(request):
+        if not RANK:
+            with raises(TimeoutError, ""):
+                await asyncio.wait_for(request, 0.01)
+            group.barrier(channel=4)
+        # Another thread frees it, so the descriptor may never be seen to be readable.
+        threading.Thread(target=request.wait).start()
+        await request
+
+    values = np.ones(3)
+    if RANK:
+        group.barrier(channel=4)
+    asyncio.run(cancel_and_await_again(group.allreduce(values, wait=False)))
+    assert values.tolist() == [SIZE] * 3
 
 
 def the_interpreter_exits_with_calls_under_way():

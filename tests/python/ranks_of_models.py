@@ -1,17 +1,21 @@
 """Models that are trained on two ranks have the losses of one process. It needs no network.
 
 TEST_BACKEND=nccl is for a run under the shim. With TEST_KILL set, rank 1 dies in the third step.
+Graphs need a GPU and GRADBUS_GPU_ENGINE=ranks, and what is unstaged needs a GPU and the backend.
 """
 
 import copy
 import os
 import signal
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from daemon_memory import nothing_staged
 from device import DEVICE
-from scenario import RANK, SIZE, flag, main
+from scenario import RANK, SIZE, flag, main, skip_unless
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -78,6 +82,68 @@ def fsdp2():
     compare(averaged(train(model, TOKENS[RANK::SIZE])), expected)
 
 
+def unstaged_fsdp2():
+    model = Predictor().to(DEVICE)
+    expected = train(copy.deepcopy(model), TOKENS)
+    mesh = init_device_mesh(DEVICE.type, (SIZE,))
+    for part in (model[1], model[3], model):
+        fully_shard(part, mesh=mesh).set_allocate_memory_from_process_group_for_comm(True)
+    with nothing_staged():
+        losses = train(model, TOKENS[RANK::SIZE])
+    compare(averaged(losses), expected)
+
+
+def unstaged_ddp():
+    skip_unless(gradbus.torch.VERSION >= (2, 16), "DDP can allocate through Python from 2.16 on")
+    model = Predictor().to(DEVICE)
+    expected = train(copy.deepcopy(model), TOKENS)
+    with mock.patch.dict(os.environ, DDP_DISABLE_COMM_MEM="0"):
+        model = DistributedDataParallel(model, bucket_cap_mb=0.05, gradient_as_bucket_view=True)
+        with nothing_staged():
+            losses = train(model, TOKENS[RANK::SIZE])
+    compare(averaged(losses), expected)
+
+
+def ddp_in_a_graph():
+    """As PyTorch's notes have it: DDP is made on a side stream, and first takes 11 steps there."""
+    model, tokens = Predictor().to(DEVICE), TOKENS[RANK::SIZE].contiguous()
+    expected = train(copy.deepcopy(model), TOKENS)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    side, graph, losses = torch.cuda.Stream(), torch.cuda.CUDAGraph(), []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        model = DistributedDataParallel(model, bucket_cap_mb=0.05)
+        for _ in range(11):
+            model(tokens).backward()
+            optimizer.zero_grad()
+    with torch.cuda.graph(graph, stream=side):
+        loss = model(tokens)
+        loss.backward()
+        optimizer.step()
+    for _ in range(STEPS):
+        graph.replay()
+        losses.append(loss.item())
+    compare(averaged(losses), expected)
+
+
+def reduce_overhead():
+    """The first call warms up, the second captures, and the rest replay."""
+    from torch._inductor.cudagraph_trees import CUDAGraphNode
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def step(tensor):
+        return functional.all_reduce(tensor * 2, "sum", dist.group.WORLD) + 1
+
+    values = torch.arange(50000.0, device=DEVICE)
+    replay = CUDAGraphNode.run
+    with mock.patch.object(CUDAGraphNode, "run", autospec=True, side_effect=replay) as replays:
+        for turn in range(STEPS):
+            torch.compiler.cudagraph_mark_step_begin()
+            total = sum(values + turn * rank for rank in range(SIZE))
+            assert torch.equal(step(values + turn * RANK), 2 * total + 1)
+    assert replays.called
+
+
 def an_accumulator():
     model = Predictor().to(DEVICE)
     expected = train(copy.deepcopy(model), TOKENS)
@@ -101,6 +167,22 @@ def an_accumulator():
             losses.append(loss.item())
     compare(averaged(losses), expected)
     accumulator.close()
+
+
+def an_elastic_loop():
+    model, losses = Predictor().to(DEVICE), []
+    expected = train(copy.deepcopy(model), TOKENS)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    net = gradbus.torch.Elastic(model, optimizer, name="elastic")
+    loader = torch.utils.data.DataLoader(TOKENS.cpu(), SAMPLES // SIZE, shuffle=True)
+    for tokens in net.batches(loader, epochs=STEPS):
+        optimizer.zero_grad()
+        loss = net(tokens.to(DEVICE))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    compare(averaged(losses), expected)
+    net.close()
 
 
 def hugging_faces_trainer():

@@ -151,6 +151,40 @@ def inductor_compiles_a_collective_and_ddp():
     _train_compiled(lambda layer: torch.compile(DistributedDataParallel(layer)))
 
 
+def the_short_all_reduce_is_an_operator_in_a_graph():
+    from gradbus.torch import all_reduce_
+
+    other = dist.new_group()
+
+    def twice(tensor):
+        all_reduce_(tensor)
+        return all_reduce_(tensor * (RANK + 1), "max", other) + 1
+
+    graph = make_fx(twice, tracing_mode="fake")(made(RANK))
+    assert graph.code.count("gradbus.all_reduce") == 2
+    compiled = torch.compile(twice, fullgraph=True)
+    for dtype, run in zip(
+        (torch.float32, torch.bfloat16, torch.float16), (compiled, compiled, graph), strict=True
+    ):
+        with torch.inference_mode():
+            own = torch.arange(6, dtype=dtype) + RANK
+            total = 2 * torch.arange(6, dtype=dtype) + 1
+            same(run(own), 2 * total + 1)
+            same(own, total)
+
+
+def the_short_all_reduce_stays_in_the_graph_of_a_rank_that_ignores_it():
+    from gradbus.torch import all_reduce_
+
+    @torch.compile(fullgraph=True)
+    def only_the_first_needs_it(tensor):
+        total = all_reduce_(tensor * 2)
+        return tensor + 1 if RANK else total
+
+    same(only_the_first_needs_it(made(RANK)), made(RANK) + 1 if RANK else 2 * TOTAL)
+    dist.barrier()
+
+
 def _recorded(**settings):
     entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(**settings))["entries"]
     return [entry for entry in entries if entry["profiling_name"].startswith("gradbus:")]

@@ -53,6 +53,27 @@ def _call(is_async, function, *arguments, **named):
         work.wait()
 
 
+def the_short_all_reduce_has_the_same_results():
+    folds = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
+    for dtype, (op, fold) in itertools.product((*FLOATS, torch.int16), folds.items()):
+        inputs = [(torch.arange(12).view(3, 4) % 3 + rank).to(dtype) for rank in RANKS]
+        # One rank's tensor is not contiguous, and goes the general way.
+        own = put(inputs[RANK].T.contiguous()).T if RANK == 1 else put(inputs[RANK].clone())
+        assert gradbus.torch.all_reduce_(own, op) is own
+        same(own, functools.reduce(fold, inputs))
+    chained = put(torch.ones(1 << 18))
+    work = dist.all_reduce(chained, async_op=True)
+    if DEVICE.type != "cpu":
+        work.wait()
+    same(gradbus.torch.all_reduce_(chained, "avg"), torch.full((1 << 18,), float(SIZE)))
+    with raises(gradbus.InvalidError, "'mean' is not one of"):
+        gradbus.torch.all_reduce_(chained, "mean")
+    for backend in ("gloo", "gradbus"):
+        pair = dist.new_group([0, 2], backend=backend)
+        if RANK != 1:
+            assert gradbus.torch.all_reduce_(torch.tensor(RANK + 1.0), group=pair) == 4
+
+
 def reductions():
     cases = [(dtype, FOLDS) for dtype in FLOATS]
     cases += [(dtype, FOLDS | BITWISE) for dtype in (*INTEGERS, torch.bool)]
@@ -309,12 +330,15 @@ def a_barrier_waits_for_the_gpu_that_is_named():
         mock.patch("torch.cuda.is_initialized", return_value=True),
         mock.patch("torch.cuda.current_stream") as stream_of,
     ):
+        stream_of.return_value.cuda_stream = 0
         options = dist.BarrierOptions()
         options.asyncOp, options.device = False, torch.device("cpu")
         bound.barrier(options)
         options.device_ids = [2]
         bound.barrier(options)
-    assert [call.args for call in stream_of.call_args_list] == [(torch.device("cuda", 1),), (2,)]
+    asked = dict.fromkeys(call.args for call in stream_of.call_args_list)
+    assert list(asked) == [(torch.device("cuda", 1),), (2,)]
+    assert stream_of.return_value.record_event.call_count == 2
 
 
 def a_callback_may_wait_for_another_group():

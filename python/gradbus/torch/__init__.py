@@ -1,7 +1,7 @@
 """Importing this registers the "gradbus" backend of torch.distributed."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,18 @@ from gradbus.torch._version import VERSION  # First, since it refuses a PyTorch 
 
 # isort: split
 from gradbus.torch import _flight_recorder
+from gradbus.torch._all_reduce import all_reduce_ as all_reduce_
 from gradbus.torch._backend import Backend
+
+if TYPE_CHECKING:
+    from gradbus.torch.elastic import Elastic as Elastic
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Elastic loads PyTorch's compiler, which the backend does without."""
+        if name != "Elastic":
+            raise AttributeError(f"module 'gradbus.torch' has no attribute {name!r}")
+        return importlib.import_module("gradbus.torch.elastic").Elastic
 
 
 def _create(options: Any, _backend_options: object) -> Any:

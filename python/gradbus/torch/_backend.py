@@ -22,11 +22,13 @@ from gradbus.arrays import RefusalError
 from gradbus.errors import Error, InvalidError, UnsupportedError
 from gradbus.torch import _cuda, _held_streams
 from gradbus.torch._bootstrap import join
-from gradbus.torch._collectives import Collectives
+from gradbus.torch._buckets import LEAST_BYTES, Buckets
+from gradbus.torch._collectives import Collectives, describe_uncapturable
 from gradbus.torch._dynamo import never_compiled
 from gradbus.torch._flight_recorder import GroupRecord, forms_of
 from gradbus.torch._host_transfers import HostTransfers
-from gradbus.torch._streams import Streams, StreamWork, Transfer
+from gradbus.torch._memory import Pools
+from gradbus.torch._streams import Streams, StreamWork, Transfer, forbid_capture
 from gradbus.torch._tensors import (
     NUMBERS,
     OPS_BY_HASH,
@@ -108,6 +110,8 @@ class Backend(_Base):
         self._group, self._is_crowded = join(store, name, rank, size, timeout.total_seconds())
         self.options = c10d.Backend.Options("gradbus", timeout)
         self.streams = Streams(self._group)
+        self._pools = Pools(self._group._client)
+        self._buckets = Buckets(self._group._client)
         self.record = GroupRecord(name, members, timeout)
         self._queue = WorkQueue()
         self._host_transfers = HostTransfers(self._group, timeout.total_seconds())
@@ -158,19 +162,31 @@ class Backend(_Base):
         opts: Any,
         results: list[Tensor],
         inputs: list[Tensor],
+        named_gpu: int | None = None,
     ) -> Work:
         timeout_ms = max(opts.timeout // _MILLISECOND, 0) or self._timeout_ms
         device = next(filter(None, map(_cuda.device_of, (*results, *inputs))), None)
+        # No replay would repeat it. An all_reduce is let through, since its short way cannot afford
+        # to ask.
+        is_left_out_of_graph = (
+            not device
+            and operation is not Collectives.allreduce
+            and _cuda.is_capturing(self.streams.device if named_gpu is None else named_gpu)
+        )
 
         def job() -> None:
             collectives = Collectives(self._group, timeout_ms, device)
             try:
+                if is_left_out_of_graph:
+                    what = "a call on CPU tensors or objects" if results else "a barrier"
+                    raise RefusalError(describe_uncapturable(what))
                 with unseen_by_autograd():
                     operation(collectives, *arguments)
             except RefusalError as refusal:
                 collectives.refuse(refusal.reason)
                 raise
             except Error as error:
+                self._buckets.move_out(results, error)
                 _held_streams.release_for(error)
                 raise
             except Exception as error:
@@ -181,8 +197,13 @@ class Backend(_Base):
 
         def start() -> Work:
             if device:
-                return self.streams.submit(job, device, results, inputs, opts.asyncOp)
-            return self._run_on_host(job, results, opts.asyncOp)
+                # This may be a thread of autograd's, with no frame of the program's.
+                before = _native.lend_site(_native.site_here())
+                try:
+                    return self.streams.submit(job, device, results, inputs, opts.asyncOp)
+                finally:
+                    _native.lend_site(before)
+            return self._run_on_host(job, results, opts.asyncOp and not is_left_out_of_graph)
 
         return self._start(operation.__name__, inputs or results, results, start)
 
@@ -214,17 +235,19 @@ class Backend(_Base):
             or profiler._is_profiler_enabled
         ):
             return self._submit(Collectives.allreduce, (tensors, op), opts, tensors, [])
-        data, count, record = tensor.data_ptr(), tensor.numel(), self.record
+        record = self.record
         record.collectives += 1
         # The entry outlives the cache, so it shares its objects with the last one's where it can.
         if (forms := (tensor.shape, torch_type)) != self._forms:
             self._forms = forms
         number = _native.add_call(record, "allreduce", record.collectives, self._forms, self._forms)
         if not (opts.asyncOp or self._queue.unfinished):
-            self._allreduce(data, count, dtype, kind)
+            self._allreduce(tensor, dtype, kind)
             _native.set_call_state(number, True)
             return None
-        job = partial(self._allreduce, data, count, dtype, kind)
+        if tensor.nbytes >= LEAST_BYTES:
+            self._buckets.move_in(tensor)
+        job = partial(self._allreduce, tensor, dtype, kind)
         work = self._note(self._run_on_host(job, tensors, opts.asyncOp))
         _native.set_call_state(number, weakref.ref(work))
         # With no CPU to spare nothing overlaps, and the ranks' threads would only take turns at
@@ -233,8 +256,8 @@ class Backend(_Base):
             work.wait_for(tensor.nbytes / _SLOW_BYTES_PER_S)
         return work
 
-    def _allreduce(self, data: int, count: int, dtype: int, kind: int) -> None:
-        handle = self._group._handle
+    def _allreduce(self, tensor: Tensor, dtype: int, kind: int) -> None:
+        handle, data, count = self._group._handle, tensor.data_ptr(), tensor.numel()
         status = _native.allreduce(
             _ALLREDUCE, handle.users, handle.open_address, data, count, dtype, kind
         )
@@ -246,6 +269,7 @@ class Backend(_Base):
             try:
                 check(status)
             except Error as error:
+                self._buckets.move_out([tensor], error)
                 _held_streams.release_for(error)
                 raise
 
@@ -270,9 +294,12 @@ class Backend(_Base):
 
     def barrier(self, opts: Any) -> Work:
         # As with NCCL, what this process's GPU was doing comes before it.
-        if _cuda.is_initialized() and (self.streams.device or not opts.asyncOp):
-            self.streams.await_all(opts.device_ids[0] if opts.device_ids else self.streams.device)
-        return self._submit(Collectives.barrier, (), opts, [], [])
+        awaits_gpu = _cuda.is_initialized() and (self.streams.device or not opts.asyncOp)
+        named_gpu = opts.device_ids[0] if opts.device_ids else None
+        gpu = self.streams.device if named_gpu is None else named_gpu
+        if awaits_gpu and not _cuda.is_capturing(gpu):
+            self.streams.await_all(gpu)
+        return self._submit(Collectives.barrier, (), opts, [], [], named_gpu)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Every timeout here names all the ranks that are late."""
@@ -295,12 +322,14 @@ class Backend(_Base):
             return work
         if not is_send:
             return self._receive_on_host(tensor, peer, tag)
+        forbid_capture(device, "a transfer")
         if device and tensor.layout is torch.strided:
             with unseen_by_autograd():
                 tensor = flat(tensor).to("cpu", copy=True)
         return self._host_transfers.send(tensor, peer, tag)
 
     def _receive_on_host(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        forbid_capture(_cuda.device_of(tensor), "a transfer")
         if not _cuda.device_of(tensor):
             return self._host_transfers.receive(tensor, peer, tag)
         if not tag:
@@ -338,6 +367,28 @@ class Backend(_Base):
             for _, work in batch:
                 work.enqueued(stream)
         return self._note(CombinedWork(works, []))
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        """Only C++ passes an index, and before 2.16 it could not go on to call allocate_tensor."""
+        can_call = VERSION >= (2, 16) or not isinstance(device, int)
+        return can_call and _cuda.gpu_of(device) is not None
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """For DDP's buckets and FSDP's buffers."""
+        if not (gpu := _cuda.gpu_of(device)):
+            raise UnsupportedError(f"gradbus allocates only CUDA tensors, and none on {device}")
+        return self._pools.empty(size, dtype, gpu)
+
+    @property
+    def mem_allocator(self) -> _cuda.Allocator:
+        """For a torch.cuda.MemPool of the program's own."""
+        return self._pools.allocator()
+
+    def register_mem_pool(self, pool: _cuda.Pool, symm: bool = False) -> None:
+        """Programs for NCCL call these two. Daemon memory is known to the library as it is."""
+
+    def deregister_mem_pool(self, pool: _cuda.Pool) -> None:
+        pass
 
     def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend":
         """For a group that is shared with NCCL, which a device mesh splits along with it."""
@@ -380,6 +431,7 @@ class Backend(_Base):
             self._queue.stop(None)
             self._host_transfers.stop_sending(None)
             self._host_transfers.close()
+            self._pools.close()
 
     def shutdown(self) -> None:
         self._end(None)

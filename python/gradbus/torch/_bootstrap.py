@@ -63,7 +63,7 @@ def _machine() -> str:
 
 @functools.cache
 def _daemon() -> str:
-    if os.environ.get("GRADBUS_COORDINATOR"):
+    if os.environ.get("GRADBUS_COORDINATOR") or os.environ.get("GRADBUS_ETCD"):
         return _ASKED_CLUSTER
     status, reason, instance, is_in_cluster = _native.find_service()
     if status == UnsupportedError.status and not os.environ.get("GRADBUS_SOCKET"):

@@ -39,6 +39,10 @@ from gradbus.torch._tensors import (
 HOST_CHANNEL, GPU_CHANNEL, _GPU_SIZES_CHANNEL = range(3)
 
 
+def describe_uncapturable(what: str) -> str:
+    return f"a CUDA graph is being captured, and cannot hold {what}; make it outside the capture"
+
+
 def _pad(tensors: Sequence[Tensor], width: int) -> Tensor:
     rows = tensors[0].new_empty(len(tensors), width)
     for row, tensor in zip(rows, tensors, strict=True):
@@ -81,6 +85,17 @@ class Collectives:
         """On the channel where the other ranks wait."""
         channel = _GPU_SIZES_CHANNEL if self._exchanges_sizes_next else GPU_CHANNEL
         self._group._refuse(reason, channel if self._gpu else HOST_CHANNEL)
+
+    def _forbid_capture(self, what: str) -> None:
+        if self._gpu and _cuda.is_capturing(self._gpu):
+            raise RefusalError(describe_uncapturable(what))
+
+    def _for_reducing(self, values: Tensor, op: Any) -> tuple[Tensor, int, Tensor | None]:
+        if op.op == ReduceOp.PREMUL_SUM:
+            factor = op.__getstate__()[1]
+            if isinstance(factor, Tensor) and _cuda.device_of(factor):
+                self._forbid_capture("a sum whose factor is on the GPU, since the host reads that")
+        return for_reducing(values, op)
 
     def _call(
         self,
@@ -158,7 +173,7 @@ class Collectives:
     def _reduce(self, values: Tensor, op: Any, root: int | None) -> Tensor:
         if op.op in BITWISE:
             return self._fold_bits(values, op)
-        numbers, kind, weight = for_reducing(values, op)
+        numbers, kind, weight = self._for_reducing(values, op)
         function = library.gradbus_allreduce if root is None else library.gradbus_reduce
         extra = (kind,) if root is None else (kind, root)
         self._call(function, numbers, numbers, len(numbers), *extra, weight=weight)
@@ -177,6 +192,7 @@ class Collectives:
         self._exchanges_sizes_next = True
         if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
             raise RefusalError(f"{op.op.name} is unsupported for a sparse tensor", REFUSE_SPARSE)
+        self._forbid_capture("a sparse sum, whose size the host reads")
         own = tensor.coalesce()
         form = f"{list(own.shape)} of {own.dtype}, with {own.sparse_dim()} sparse dimensions"
         lengths, forms = self._gather_sizes([own._nnz(), zlib.crc32(form.encode())]).T.tolist()
@@ -266,7 +282,7 @@ class Collectives:
             return self._fold_bits(values, op).view(self._size, len(values) // self._size)[
                 self._rank
             ]
-        numbers, kind, weight = for_reducing(values, op)
+        numbers, kind, weight = self._for_reducing(values, op)
         count = len(numbers) // self._size
         fits = (numbers.dtype, count) == (output.dtype, output.numel())
         result = flat(output, is_read=False) if fits else numbers.new_empty(count)

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradbus import _native
 from gradbus._extent import NOWHERE, Extent, extent_of
 from gradbus._library import Call, library
 from gradbus.arrays import RefusalError
@@ -63,6 +64,7 @@ class Reception(HostWork):
         super().__init__([] if tensor is None else [tensor])
         self.tensor, self.source, self.tag = tensor, source, tag
         self._transfers = transfers
+        self.site = _native.site_here()
         # Until the program has seen it end.
         self.extent = NOWHERE if tensor is None else extent_of(tensor)
         self.earlier_sends: list[HostWork] = []
@@ -282,6 +284,9 @@ class HostTransfers:
                     self._changed.wait_for(is_needed)
                     if self._is_closed:
                         return
+                    _native.lend_site(
+                        next(r.site for r in self._awaited if r.source in (peer, None))
+                    )
                 self._read_one(peer)
         except Exception as error:
             with self._changed:

@@ -3,6 +3,9 @@
 A call returns before its outcome is known. If it fails, the library holds its stream, and so every
 stream that waits for it, until the failure has been returned to the program. Asking the library
 releases them, so whoever asks here raises what it learns.
+
+While a stream is being captured, its calls only go into the graph. Their events can be waited for
+until the capture ends, and never queried. A replay's failure is reported like any other.
 """
 
 import time
@@ -14,12 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradbus._capture import is_capturing
 from gradbus._library import Call, call_on, check, library, milliseconds
 from gradbus.arrays import RefusalError
-from gradbus.errors import AbortedError, Error, InvalidError, TimedOutError
+from gradbus.errors import AbortedError, Error, InvalidError, TimedOutError, UnsupportedError
 from gradbus.group import Group
 from gradbus.torch import _cuda, _held_streams
-from gradbus.torch._collectives import GPU_CHANNEL
+from gradbus.torch._collectives import GPU_CHANNEL, describe_uncapturable
 from gradbus.torch._dynamo import never_compiled
 from gradbus.torch._tensors import (
     NUMBERS,
@@ -40,6 +44,11 @@ class Transfer(NamedTuple):
     is_send: bool
 
 
+def forbid_capture(device: torch.device | None, what: str) -> None:
+    if _cuda.is_capturing(device):
+        raise UnsupportedError(describe_uncapturable(what))
+
+
 @never_compiled
 class StreamWork(Work):
     """Until `enqueued` is called, it stands for a transfer in a batch that has yet to end."""
@@ -50,29 +59,56 @@ class StreamWork(Work):
         self._stream: _cuda.Stream = None
         self._event: _cuda.Event = None
         self._future: Any = None
+        self._is_in_graph = False
 
     def enqueued(self, stream: _cuda.Stream) -> "StreamWork":
         self._stream, self._event = stream, stream.record_event()
+        self._is_in_graph = is_capturing(stream.cuda_stream)
         return self
 
     def has_ended(self) -> bool:
-        return self._event is not None and bool(self._event.query())
+        return self._event is not None and (self._is_in_graph or _cuda.has_passed(self._event))
 
     def _check(self) -> None:
         if self._event is None:
             raise InvalidError("a transfer in a batch cannot be waited for before the batch ends")
         self._streams.check()
 
+    def _forbid_asking_a_graph(self) -> None:
+        if self._is_in_graph:
+            raise UnsupportedError(
+                "a call in a CUDA graph ends anew in each replay, so it cannot be asked whether it "
+                "has ended; use wait() with no timeout"
+            )
+
     def is_completed(self) -> bool:
         self._check()
+        self._forbid_asking_a_graph()
         return self.has_ended()
+
+    def exception(self) -> BaseException | None:
+        try:
+            self._check()
+        except Error as error:
+            return error
+        return None if self._is_in_graph else super().exception()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As with NCCL, only a timeout makes the calling thread wait."""
         self._check()
-        if timeout and not self._streams.await_event(self._event, timeout.total_seconds()):
-            raise TimedOutError(f"the operation has not ended in {timeout}, and goes on")
-        _cuda.current_stream(self._device).wait_event(self._event)
+        if timeout:
+            self._forbid_asking_a_graph()
+            if not self._streams.await_event(self._event, timeout.total_seconds()):
+                raise TimedOutError(f"the operation has not ended in {timeout}, and goes on")
+        current = _cuda.current_stream(self._device)
+        if self._is_in_graph:
+            if is_capturing(self._stream.cuda_stream):
+                current.wait_event(self._event)
+        elif is_capturing(current.cuda_stream):
+            # A graph cannot depend on work outside it.
+            self._streams.await_event(self._event)
+        else:
+            current.wait_event(self._event)
         return True
 
     def get_future(self) -> Any:
@@ -90,6 +126,7 @@ class Streams:
         self._group = group
         self._streams: dict[object, _cuda.Stream] = {}
         self._failure: Error | None = None  # once the program has been told
+        self._devices_with_graphs: set[torch.device] = set()
         self.device: torch.device | None = None  # the latest; it need not be the current one
 
     def _check_status(self, status: int) -> None:
@@ -117,7 +154,7 @@ class Streams:
     def await_event(self, event: _cuda.Event, seconds: float = float("inf")) -> bool:
         """It polls, since a thread that is blocked in CUDA could not ask for a failure."""
         deadline = time.monotonic() + seconds
-        while not event.query():
+        while not _cuda.has_passed(event):
             for streams in list(_held_streams.in_use):
                 if streams is self or not streams._failure:
                     streams.check()
@@ -139,7 +176,9 @@ class Streams:
         _held_streams.in_use.add(self)
         self.device = device
         self.check()
-        stream = _cuda.current_stream(device)
+        stream = current = _cuda.current_stream(device)
+        if is_captured := is_capturing(current.cuda_stream):
+            self._devices_with_graphs.add(device)
         if purpose is not None:
             if (device, purpose) not in self._streams:
                 self._streams[device, purpose] = _cuda.new_stream(device)
@@ -152,6 +191,9 @@ class Streams:
                 job()
         except Exception as error:
             _held_streams.release_for(error)
+            # There is no Work to wait for, and a capture cannot end with a branch left open.
+            if is_captured and purpose is not None:
+                current.wait_event(stream.record_event())
             raise
         return stream
 
@@ -203,6 +245,7 @@ class Streams:
             # The peers' streams are about to wait for these.
             self._group.abort(str(refusal))
             raise
+        forbid_capture(device, "a transfer")
 
         def job() -> None:
             with unseen_by_autograd():
@@ -218,12 +261,23 @@ class Streams:
         _held_streams.in_use.discard(self)
         return was_in_use
 
+    def _await_replays(self, seconds: float | None) -> None:
+        """The library knows only of those that have begun, and leaving would cut the rest short."""
+        for device in self._devices_with_graphs:
+            self.await_event(_cuda.current_stream(device).record_event(), seconds or float("inf"))
+            if seconds is None:
+                _cuda.synchronize(device)
+
     def finish(self, seconds: float | None) -> None:
         """Before the group is left, which waits for the GPU and so for every group's streams.
         Raises a failure that the program has not been told of."""
         if self not in _held_streams.in_use:
             return
-        _held_streams.in_use.remove(self)
+        try:
+            if not self._failure:
+                self._await_replays(seconds)
+        finally:
+            _held_streams.in_use.discard(self)
         if not self._failure:
             call = Call(channel=GPU_CHANNEL, timeout_ms=milliseconds(seconds))
             with self._group._handle as group:

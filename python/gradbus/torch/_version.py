@@ -1,7 +1,8 @@
 """Which PyTorch this is. Two releases gave a backend in Python more to work with.
 
 2.14  it can subclass Backend, and be reached from the dispatcher (before: _placeholder.py)
-2.16  its Work keeps its methods on the way through C++ (before: _group_methods.py)
+2.16  its Work keeps its methods on the way through C++ (before: _group_methods.py), and DDP
+      can call its allocate_tensor
 """
 
 import torch

@@ -171,7 +171,9 @@ class CombinedWork(Work):
         return result_after(torch.futures.collect_all(futures), self)
 
 
-def _perform(job: Job, work: HostWork) -> None:
+def _perform(job: Job, work: HostWork, site: int) -> None:
+    """The site stays lent for the callbacks, which may start the operation's next step."""
+    _native.lend_site(site)
     try:
         job()
     except Exception as error:
@@ -214,12 +216,12 @@ class WorkQueue:
 
     def submit(self, job: Job, results: list[torch.Tensor]) -> HostWork:
         work = HostWork(results)
-        work.queue = self
+        work.queue, site = self, _native.site_here()
         if self.is_current():
-            _perform(job, work)
+            _perform(job, work, site)
             return work
         _native.answer_signals()
-        if not self._put(partial(_perform, job, work)):
+        if not self._put(partial(_perform, job, work, site)):
             raise InvalidError("the process group has been destroyed")
         return work
 

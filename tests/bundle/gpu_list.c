@@ -1,14 +1,14 @@
 /* Describes the driver and each GPU, and does a little work on each. None of that involves a daemon
  * or the product's kernels, so a failure here is the machine's, or that of a tool wrapped round it.
  *
- * With the argument "nccl", it only says by its exit status whether NCCL loads.
+ * With the argument "nccl", it only says which NCCL gradbus would use, and fails if there is none.
  */
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/driver.h"
+#include "base/nccl_library.h"
 #include "base/text.h"
 
 static void check(int status) {
@@ -60,8 +60,12 @@ static void describe(int ordinal) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1 && strcmp(argv[1], "nccl") == 0)
-        return dlopen("libnccl.so.2", RTLD_NOW) ? EXIT_SUCCESS : EXIT_FAILURE;
+    if (argc > 1 && strcmp(argv[1], "nccl") == 0) {
+        struct nccl_library nccl;
+        check(nccl_library_open(&nccl));
+        printf("NCCL: %d at %s\n", nccl.version, nccl.path);
+        return EXIT_SUCCESS;
+    }
     int version = 0;
     int count = 0;
     check(driver_start());

@@ -28,7 +28,7 @@ RESULTS_AFTER_A_BURST = 3
 MOST_JOB_RANKS = 8
 # The records of ended jobs are kept up to a limit, so private memory only levels off.
 HEAP_SLACK_BYTES = 24 << 20
-LASTING_THREADS = ("gradbusd", "gradbus-engine", "gradbus-pager")
+LASTING_THREADS = ("gradbusd", "gradbus-engine", "gradbus-pager", "gradbus-etcd")
 
 
 def threads_of(folder):
@@ -43,6 +43,14 @@ def send_to_all(pids, number):
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
+
+
+def edit_firewalls(pairs, edit):
+    """In each pair, the first drops what comes from the second."""
+    for node, other in pairs:
+        edit(node.drops_from, other)
+    for node in {node for node, _ in pairs}:
+        node.apply_firewall()
 
 
 class Process:
@@ -87,13 +95,14 @@ class Process:
 
 
 class Node(Process):
-    def __init__(self, machine, folder, logs, key, **variables):
+    def __init__(self, machine, folder, logs, key, etcd, **variables):
         self.machine, self.socket = machine, folder / machine.name
         command = [*machine.inside, GRADBUSD, "--socket", self.socket, "--key-file", key]
         command += ["--engines=1", "--gpu-staging=256K", f"--heartbeat-limit={LIMIT_S}"]
         command += ["--memory-limit=200M"]
-        command += [f"--coordinator={COORDINATOR}"]
-        command += [f"--listen={COORDINATOR}"] if COORDINATOR.startswith(machine.name) else []
+        command += [etcd.flag if etcd else f"--coordinator={COORDINATOR}"]
+        if not etcd and COORDINATOR.startswith(machine.name):
+            command += [f"--listen={COORDINATOR}"]
         super().__init__(logs / machine.name, command, **variables)
         self.drops_from, self.ends = [], []
 
@@ -207,6 +216,8 @@ class Successors:
 
 
 class Chaos:
+    SHARE_OF_BURSTS_WITH_NODE_FAULTS = 0.5
+
     def __init__(self, rng, nodes, jobs, hogs):
         self.rng, self.nodes, self.jobs, self.hogs = rng, nodes, jobs, hogs
         self.victims = [victim for job in jobs for victim in job]
@@ -330,14 +341,8 @@ class Chaos:
         one, two, three = self.rng.sample(self.nodes, 3)
         pairs = [(one, two), (two, one), (one, three), (three, one)][: self.rng.choice((1, 2, 4))]
 
-        def change(edit):
-            for node, other in pairs:
-                edit(node.drops_from, other)
-            for node in {node for node, _ in pairs}:
-                node.apply_firewall()
-
-        change(list.append)
-        self.later(2 * LIMIT_S, change, list.remove)
+        edit_firewalls(pairs, list.append)
+        self.later(2 * LIMIT_S, edit_firewalls, pairs, list.remove)
         return True
 
     def check_log(self, process):
@@ -353,14 +358,18 @@ class Chaos:
             assert self.has_node_faults or int(witness) in self.faulted, process.tail()
             self.counters["second results"] += 1
 
-    def burst(self):
-        """Returns how many faults found their target. Half of the bursts leave the nodes alone."""
+    def choose_weights(self):
         weights = {self.kill_a_rank: 40, self.stop_a_rank: 40, self.leave_a_newcomer_alone: 4}
-        self.has_node_faults = self.rng.random() < 0.5
+        self.has_node_faults = self.rng.random() < self.SHARE_OF_BURSTS_WITH_NODE_FAULTS
         if self.has_node_faults:
             weights |= {self.kill_a_daemon: 4, self.restart_a_daemon: 2, self.stop_a_daemon: 8}
             weights |= {self.kill_a_gpu_worker: 4, self.cut_links: 8}
             weights |= {self.pause_a_daemon: 3, self.suspend_a_job: 1, self.take_all_memory: 4}
+        return weights
+
+    def burst(self):
+        """Returns how many faults found their target."""
+        weights = self.choose_weights()
         hits, changes = 0, [job.changes_of_model() for job in self.jobs]
         for fault in self.rng.choices(list(weights), list(weights.values()), k=FAULTS_IN_A_BURST):
             due = time.monotonic() + self.rng.uniform(0, MOST_SECONDS_BETWEEN_FAULTS)
@@ -391,15 +400,18 @@ class Chaos:
         self.repair_until(float("inf"))
         self.await_progress()
 
+    def await_results(self, job, before, job_ranks, with_all):
+        def hang():
+            now = job.counts()
+            gains = [now[with_all][rank] - before[with_all][rank] for rank in job_ranks]
+            is_slow = min(gains, default=RESULTS_AFTER_A_BURST) < RESULTS_AFTER_A_BURST
+            return is_slow and "\n".join(["a job hangs", *map(Process.tail, job)])
+
+        self.await_none(hang)
+
     def await_progress(self):
-        for job, before in [(job, job.counts()[1]) for job in self.jobs]:
-
-            def hang(job=job, before=before):
-                gains = [now - then for now, then in zip(job.counts()[1], before, strict=True)]
-                is_slow = min(gains) < RESULTS_AFTER_A_BURST
-                return is_slow and "\n".join(["a job hangs", *map(Process.tail, job)])
-
-            self.await_none(hang)
+        for job, before in [(job, job.counts()) for job in self.jobs]:
+            self.await_results(job, before, range(len(job)), with_all=True)
         for victim in self.victims:
             self.check_log(victim)
 
@@ -413,3 +425,74 @@ class Chaos:
         for victim in self.victims:
             self.faulted.add(victim.running.pid)
             victim.end()
+
+
+class ChaosWithEtcd(Chaos):
+    """The coordinator is elected, by an etcd on a machine of its own."""
+
+    SHARE_OF_BURSTS_WITH_NODE_FAULTS = 1
+
+    def __init__(self, etcd, *arguments):
+        super().__init__(*arguments)
+        self.etcd = etcd
+
+    def coordinator(self):
+        logs = "".join(node.log.read_text("latin1") for node in self.nodes)
+        elections = re.findall(r"node (\S+) is the coordinator, elected at revision (\d+)", logs)
+        name, _ = max(elections, key=lambda election: int(election[1]))
+        return next(node for node in self.nodes if node.machine.name == name)
+
+    def part(self, far_side):
+        """Cuts these nodes off from etcd and the others, and returns the repair."""
+        near_side = [node for node in self.nodes if node not in far_side]
+        pairs = [*itertools.product(far_side, [self.etcd, *near_side])]
+        pairs += itertools.product(near_side, far_side)
+        edit_firewalls(pairs, list.append)
+        return lambda: edit_firewalls(pairs, list.remove)
+
+    def partition(self):
+        heal = self.part(self.rng.sample(self.nodes, self.rng.randint(1, len(self.nodes))))
+        self.later(3 * LIMIT_S, heal, least_s=LIMIT_S / 2)
+        return True
+
+    def stop_etcd(self):
+        self.etcd.process.send_signal(signal.SIGSTOP)
+        self.later(3 * LIMIT_S, self.etcd.process.send_signal, signal.SIGCONT, least_s=LIMIT_S / 2)
+        return True
+
+    def choose_weights(self):
+        return super().choose_weights() | {self.partition: 10, self.stop_etcd: 5}
+
+    def await_rounds_on(self, nodes):
+        """Until one of these nodes is the coordinator, and their members train."""
+        self.await_none(lambda: self.coordinator() not in nodes and "nobody is elected")
+        for job in self.jobs:
+            places = [rank for rank, node in enumerate(job.nodes) if node in nodes]
+            if "member" in job[0].command:
+                self.await_results(job, job.counts(), places, with_all=False)
+
+    def go_on_without(self, far_side, lose=False):
+        """The rest must train before anything is repaired. No version gets a second result."""
+        second_results = self.counters["second results"]
+        heal = self.part(far_side)
+        lost = (
+            [*far_side, *(each for each in self.victims if each.node in far_side)] if lose else []
+        )
+        for process in lost:
+            self.check_log(process)
+            process.end()
+        self.await_rounds_on([node for node in self.nodes if node not in far_side])
+        heal()
+        for process in lost:
+            process.start(*([] if process in far_side else [self.rng.getrandbits(60)]))
+        self.await_progress()
+        assert self.counters["second results"] == second_results
+
+    def inject_long_faults(self):
+        """The coordinator is on either side of a partition, and then its machine is replaced."""
+        self.has_node_faults = True
+        self.go_on_without([self.coordinator()])
+        self.go_on_without([node for node in self.nodes if node is not self.coordinator()])
+        while self.coordinator() is self.spared:
+            self.go_on_without([self.spared])
+        self.go_on_without([self.coordinator()], lose=True)

@@ -1,5 +1,6 @@
 """Machines made of namespaces. Their bridge is in one more, so the real network is untouched."""
 
+import functools
 import json
 import shutil
 
@@ -68,7 +69,8 @@ class Network(list):
         if not shutil.which("ip"):
             pytest.skip("iproute2 is not installed")
         switch = hold_namespaces(start, unshare("--net"), "ip link add name hub up type bridge")
-        super().__init__(Machine(start, folder, switch, number) for number in range(count))
+        self.make_machine = functools.partial(Machine, start, folder, switch)
+        super().__init__(map(self.make_machine, range(count)))
         self.write_hosts(lambda _reader, named: named.ipv4)
 
     def write_hosts(self, address_of):

@@ -24,13 +24,23 @@ NEEDING_NEWER_PYTORCH = (
     "a_shared_group_splits",
     "a_split_that_leaves_a_rank_out_is_refused",
 )
+# Scenarios of ranks_of_models.py that only the GPU bundle runs.
+NEEDING_A_GPU = ("ddp_in_a_graph", "reduce_overhead", "unstaged_ddp", "unstaged_fsdp2")
 
 MARKS = [
     pytest.mark.python,
     pytest.mark.skipif(not NEWEST.exists(), reason="TEST_PYTHONS is not set"),
     pytest.mark.usefixtures("python_settings"),
 ]
-on_each_pytorch = pytest.mark.parametrize("python", PYTHONS, ids=lambda path: path.parts[-3:][0])
+
+
+def _on(pythons):
+    return pytest.mark.parametrize("python", pythons, ids=lambda path: path.parts[-3:][0])
+
+
+on_each_pytorch = _on(PYTHONS)
+# For long tests of what has no code of its own for the versions between.
+on_oldest_and_newest = _on(list(dict.fromkeys([PYTHONS[0], NEWEST])))
 
 
 def scenarios(script):
@@ -41,7 +51,7 @@ def scenarios(script):
         if isinstance(node, ast.FunctionDef)
     ]
     names = [node.name for node in functions if node.decorator_list or not node.args.args]
-    run_apart = ENDINGS + NEEDING_NEWER_PYTORCH
+    run_apart = ENDINGS + NEEDING_NEWER_PYTORCH + NEEDING_A_GPU
     return [name for name in names if name[0] != "_" and name not in run_apart]
 
 

@@ -4,11 +4,15 @@
  *   join NAME      join that group, as the environment's rank
  *   leave, split, abort REASON, recv RANK
  *   sum COUNT      a blocking allreduce of that many floats
+ *   sums COUNT     so many of them, of 1 float, 2 floats and so on
+ *   barrier MS     with that timeout
  *   start COUNT    one that it does not wait for
  *   lag MS         sum for ever, and sleep so long before each
  *   alloc BYTES    allocate host memory; gpu BYTES does so on GPU 0
  *   free           free the last of those
  *   enrol NAME     become a member, one of the world's size
+ *                  with the options TEST_QUORUM, TEST_DEADLINE_MS and TEST_BATCH
+ *   await          until a gradient is wanted
  *   submit, take
  */
 #include <gradbus.h>
@@ -70,6 +74,17 @@ static int start_sum(size_t count) {
                              &(gradbus_call){.request = &requests[request_count++]});
 }
 
+static int sum_often(size_t times) {
+    int status = 0;
+    for (size_t count = 1; status == 0 && count <= times; count++)
+        status = sum(count);
+    return status;
+}
+
+static int barrier(size_t ms) {
+    return gradbus_barrier(group, &(gradbus_call){.timeout_ms = ms});
+}
+
 static int allocate(size_t bytes, int device) {
     void *fresh;
     int status = gradbus_alloc(client, bytes, device, &fresh);
@@ -84,16 +99,24 @@ static int lag(size_t ms) {
     return status;
 }
 
+static double setting(const char *name) {
+    const char *text = getenv(name);
+    return text ? strtod(text, NULL) : 0;
+}
+
 static int enrol(const char *member) {
     const char *size = getenv("GRADBUS_WORLD_SIZE");
     gradbus_accumulator_options options = {.member = member,
                                            .divide_by = GRADBUS_DIVIDE_BY_NOTHING,
+                                           .quorum = setting("TEST_QUORUM"),
+                                           .deadline_ms = (uint64_t)setting("TEST_DEADLINE_MS"),
+                                           .batch_size = (uint64_t)setting("TEST_BATCH"),
                                            .first_members = size ? strtoul(size, NULL, 10) : 1};
     return gradbus_accumulator_join(NULL, GRADIENT_FLOATS, GRADBUS_F32, &options, &accumulator);
 }
 
 /* It has no model to give or take. */
-static int submit(void) {
+static int await_round(void) {
     uint32_t events = 0;
     int status = 0;
     while (status == 0 && !(events & GRADBUS_EVENT_WANTS_GRADIENT)) {
@@ -103,6 +126,11 @@ static int submit(void) {
         if (status == 0 && (events & GRADBUS_EVENT_HAS_STATE))
             status = gradbus_accumulator_take_state(accumulator, NULL, 0, NULL);
     }
+    return status;
+}
+
+static int submit(void) {
+    int status = await_round();
     void *slot;
     if (status == 0)
         status = gradbus_accumulator_slot(accumulator, &slot, NULL);
@@ -140,6 +168,10 @@ static int act(const char *verb, const char *word) {
         return sum(number);
     if (strcmp(verb, "start") == 0 && request_count < MOST_REQUESTS)
         return start_sum(number);
+    if (strcmp(verb, "sums") == 0)
+        return sum_often(number);
+    if (strcmp(verb, "barrier") == 0)
+        return barrier(number);
     if (strcmp(verb, "lag") == 0)
         return lag(number);
     if (strcmp(verb, "recv") == 0)
@@ -150,6 +182,8 @@ static int act(const char *verb, const char *word) {
         return gradbus_free(client, buffer);
     if (strcmp(verb, "enrol") == 0)
         return enrol(word);
+    if (strcmp(verb, "await") == 0)
+        return await_round();
     if (strcmp(verb, "submit") != 0 && strcmp(verb, "take") != 0)
         abort();
     return *verb == 's' ? submit() : take();

@@ -112,6 +112,43 @@ def test_kernels_that_do_nothing_give_wrong_results(memory):
     assert "FAILED" in output
 
 
+@pytest.mark.parametrize(("wish", "engine"), [("", "worker"), ("ranks", "ranks"), ("any", "ranks")])
+def test_the_engine_is_named(wish, engine):
+    report = bench("--device", *ONE_SIZE, GRADBUS_GPU_ENGINE=wish)
+    assert (report["engine"], report["graph"], wrong_counts(report)) == (engine, False, {0})
+
+
+@pytest.mark.parametrize("operation", ["allreduce", "alltoall"])
+def test_a_graph_is_replayed_and_its_results_are_checked(operation):
+    flags = [operation, "--device", "--graph", "-b", "1K", "-e", "256K", "-f", 256, *BRIEF]
+    report = bench(*flags, GRADBUS_GPU_ENGINE="ranks")
+    assert (report["graph"], wrong_counts(report)) == (True, {0})
+    output = run(
+        GRADBUS, "bench", *flags, status=1, GRADBUS_GPU_ENGINE="ranks", CUDASIM_SKIP="cuGraphLaunch"
+    )
+    assert 'engine "ranks", replayed in a graph' in output
+    rows = [line.split() for line in output.splitlines() if line.startswith(" ")]
+    assert [(int(row[8]) > 0, int(row[12]) > 0) for row in rows] == [(True, True)] * 2
+
+
+def test_a_graph_is_refused_under_the_worker():
+    assert "cannot be replayed" in run(GRADBUS, "bench", "--device", "--graph", status=1)
+
+
+def test_engines_are_compared_and_one_that_cannot_run_says_why():
+    flags = ["--device", 0, "--engines", "--graph", *ONE_SIZE]
+    engines = bench(*flags)["engines"]
+    assert list(engines) == ["worker", "ranks", "nccl", "plain_nccl"]
+    assert "cannot be replayed" in engines["worker"]["error"]
+    assert (engines["ranks"]["engine"], wrong_counts(engines["ranks"])) == ("ranks", {0})
+    output = run(GRADBUS, "bench", *flags)
+    assert "# plain_nccl cannot run: NCCL needs a GPU for each rank" in output
+    [row] = [line.split() for line in output.splitlines() if line.startswith(" ")]
+    assert (len(row), row[0], row[4], row[7]) == (12, "6144", "N/A", "N/A")
+    assert float(row[5]) > 0
+    assert " WRONG " in run(GRADBUS, "bench", *flags, status=1, CUDASIM_SKIP="cuGraphLaunch")
+
+
 def test_a_failed_operation_is_not_taken_for_a_fast_one():
     flags = ["--device", 0, "-c", 0, *ONE_SIZE]
     output = run(GRADBUS, "bench", *flags, status=1, CUDASIM_FAIL="cuLaunchKernel:3:700")
@@ -127,6 +164,10 @@ def test_a_failed_operation_is_not_taken_for_a_fast_one():
         (["--device="], "it must be all, or a GPU"),
         (["--busy"], "--busy needs --device"),
         (["--nccl"], "--nccl needs --device"),
+        (["--graph"], "--graph needs --device"),
+        (["--engines"], "--engines needs --device"),
+        (["--device", "--engines", "--nccl"], "leave --nccl out"),
+        (["--device", "--engines", "barrier"], "needs an operation with data"),
         (["--device", "--nccl", "barrier"], "NCCL has no barrier"),
         (["--device", "--nccl", "--memory", "daemon"], "--nccl uses ordinary memory"),
     ],
@@ -170,4 +211,8 @@ def test_nccl_gets_the_same_calls(nccl):
         report = bench(operation, *flags)
         assert (report["kernel"], report["memory"]) == ("nccl", "ordinary")
         assert (report["nccl_version"], wrong_counts(report)) == (22703, {0})
+    # A machine of its own for each rank, as far as NCCL can tell.
+    apart = ["sh", "-c", 'NCCL_HOSTID=$GRADBUS_RANK exec "$@"', "-"]
+    output = run(GRADBUS, "run", "-n", 2, *apart, GRADBUS, "bench", *flags, "--device=0")
+    assert "plain NCCL 2.27.3, 1 idle GPU" in output
     assert "this NCCL has no ncclGather" in run(GRADBUS, "bench", "gather", *flags, status=1)

@@ -1,5 +1,6 @@
 """What the GPU bundle's script does on real hardware, with shell scripts for all that it runs."""
 
+import fnmatch
 import itertools
 import os
 import re
@@ -18,6 +19,8 @@ def table(*shares):
     return "\n".join(f"echo ' {row}'" for row in rows)
 
 
+SUITES = ["collectives", "failure", "graphs", "hold", "streams"]
+OTHERS = ["engines", "kernels", "nccl_engine", "training"]
 KILLED = 'if [ -n "$TEST_KILL" ]; then echo "rank 1 (pid 5) died"; exit 1; fi\n'
 
 
@@ -30,8 +33,7 @@ def check(folder):
             "programs/nccl_program": "",
             "path/nvidia-cuda-mps-control": f'{{ echo "$@"; cat; }} >>{folder}/mps',
             "bin/gradbus": KILLED + table("1.0", "85.0", "101.5"),
-            "tests/test_gpu_collectives": "",
-            "tests/test_gpu_kernels": "",
+            **{f"tests/test_gpu_{name}": "" for name in [*SUITES, *OTHERS]},
             "path/python3": "",
             "path/nvidia-smi": "echo 1.2.3",
             "path/compute-sanitizer": 'while [ "${1#--}" != "$1" ]; do shift 2; done; exec "$@"',
@@ -57,14 +59,75 @@ def test_a_good_run_reports_the_machine_the_steps_and_the_speed(check, folder):
     assert "passed  the example" in report
     steps = re.findall(r"^passed  (.*) \(", report, re.M)
     for model, way, mps in itertools.product(
-        ("DDP and FSDP2", "an accumulator", "the Trainer", "a killed rank"),
+        ("DDP and FSDP2", "an accumulator", "Elastic", "the Trainer", "a killed rank"),
         ("on the backend", "through the shim"),
         ("", ", under MPS"),
     ):
         assert steps.index(f"{model} {way}{mps}") < steps.index("test_gpu_kernels")
-    assert (folder / "mps").read_text().split() == ["-d", "quit"]
+    assert (folder / "mps").read_text().split() == ["-d"] * 8 + ["quit"] * 8 + ["-d", "quit"] * 3
     assert "passed  the collectives under compute-sanitizer" in report
     assert "==== the trainers' GPU busy" in report
+
+
+def test_the_engines_come_first_and_suites_that_kill_have_servers_of_their_own(check, folder):
+    settings = "$GRADBUS_GPU_ENGINE $CUDA_MPS_PIPE_DIRECTORY"
+    note = f'[ -z "$GRADBUS_GPU_ENGINE" ] || echo "${{0##*_}} {settings}" >>{folder}/suites'
+    report = check({f"tests/test_gpu_{name}": note for name in SUITES})
+    steps = re.findall(r"^passed  (.*) \(", report, re.M)
+    assert steps[1] == "test_gpu_engines by ranks, under MPS"
+    runs = [line.split() for line in (folder / "suites").read_text().splitlines()]
+    engines = ("ranks", "nccl")
+    assert sorted(run[:2] for run in runs) == sorted([n, e] for n in SUITES for e in engines)
+    servers = [run[2] for run in runs]
+    for name, *_, server in runs:
+        assert (servers.count(server) == 1) == (name in ("failure", "graphs", "hold"))
+
+
+def test_each_speed_target_gets_a_verdict(check):
+    answers = """case "$*" in
+        *ddp_step*) case "$*" in *=ranks*) echo ratio: 1.10 ;; *) echo ratio: 1.11 ;; esac ;;
+        *--engines*) echo ' 16 4 f32 sum 1.00 1.00 30.00 31.00 1.00 1.00 35.09 30.00' ;;
+        *) echo ' 128 1 f32 sum -1 8.01 1 1 0 12.00 1 1 0 1 1 1.0 1 1.0' ;;
+    esac"""
+    report = check({"bin/gradbus": KILLED + answers})
+    assert re.findall(r"^Speed target, (.*)", report, re.M) == [
+        "ranks, daemon buffers, 12 us: met. The longest call takes 12.00 us, at 128 bytes.",
+        "ranks, ordinary pointers, 15 us: met. The longest call takes 12.00 us, at 128 bytes.",
+        "ranks, in a graph, 8 us: MISSED. The longest call takes 12.00 us, at 128 bytes.",
+        "nccl, 5 us over plain NCCL: MISSED. It takes up to 5.09 us more, at 16 bytes.",
+        *(
+            f"{engine}, a DDP step in 1.1 times that with no communication: {outcome}"
+            for engine, outcome in [
+                ("ranks", "met. It takes 1.10 times as long."),
+                ("worker", "MISSED. It takes 1.11 times as long."),
+                ("nccl", "MISSED. It takes 1.11 times as long."),
+            ]
+        ),
+    ]
+
+
+def test_an_engine_that_cannot_run_is_no_pass(check):
+    report = check({"bin/gradbus": KILLED + "echo '# nccl cannot run: why'"}, status=77)
+    assert "every engine on one GPU: nccl cannot run: why" in report
+
+
+def test_failures_are_tried_under_mps_even_without_pytorch(check, folder):
+    note = f'[ -z "$CUDA_MPS_PIPE_DIRECTORY" ] || echo $1 >>{folder}/filters'
+    report = check({"tests/test_gpu_failure": note, "path/python3": "exit 1"}, status=77)
+    assert "passed  a killed worker, under MPS" in report
+    assert "passed  gradbus run --mps" in report
+    # A filter that matched no test would pass.
+    names = re.findall(r"GPU_TEST\((\w+)\)", (ROOT / "tests/gpu/test_failure.c").read_text())
+    filters = (folder / "filters").read_text().split()
+    assert [len(fnmatch.filter(names, pattern)) for pattern in filters] == [1] * 4
+
+
+def test_steps_whose_clients_would_run_without_mps_are_no_pass(check):
+    report = check({"bin/gpu_list": "echo 'GPU 0: MPS off'; echo 'GPU 1: MPS off'"}, status=77)
+    for title in ("the engines' tests", "the speed targets", "PyTorch", "failures"):
+        assert f"skipped {title} under MPS: it does not start here (its client ran" in report
+    assert ", under MPS" not in report
+    assert "passed  test_gpu_graphs by ranks (" in report
 
 
 def test_a_missed_target_is_reported_and_is_no_failure(check):
@@ -103,7 +166,7 @@ def test_what_is_skipped_is_listed_with_its_reason(check):
         },
         status=77,
     )
-    assert report.startswith("gradbus GPU check: NOT COMPLETE. None of its steps failed, but 3 ")
+    assert report.startswith("gradbus GPU check: NOT COMPLETE. None of its steps failed, but 4 ")
     assert "skipped PyTorch, with and without MPS" in report
     assert "skipped test_gpu_all: all of it" in report
     assert "2 skipped: a case" in report
@@ -121,4 +184,4 @@ def test_nccl_is_found_inside_a_wheel(check, folder):
             "path/python3": f"echo {folder}",
         }
     )
-    assert str(wheel) in report.partition("==== plain NCCL")[2]
+    assert str(wheel) in report.partition("==== every engine on several GPUs")[2]

@@ -1,4 +1,4 @@
-"""TEST_FAULTS says how many faults to inject, and TEST_SEED which."""
+"""TEST_FAULTS says how many faults to inject, and TEST_SEED which. With etcd it is a third."""
 
 import os
 import random
@@ -6,7 +6,8 @@ import shutil
 import signal
 
 import pytest
-from chaos import HEAP_SLACK_BYTES, Chaos, Job, Node
+from chaos import HEAP_SLACK_BYTES, Chaos, ChaosWithEtcd, Job, Node
+from etcd import needs_etcd, start_on_new_machine
 from tools import BUILD, PATIENCE, STAND_IN, needs_root
 
 FAULTS = int(os.environ.get("TEST_FAULTS", "60"))
@@ -31,8 +32,13 @@ needs_gpus = pytest.mark.skipif(not HAS_GPUS, reason="this build has no stand-in
 VARIANTS = [pytest.param("with GPU jobs", marks=needs_gpus), *([] if HAS_GPUS else ["host only"])]
 
 
+@pytest.fixture(params=["fixed", pytest.param("elected", marks=needs_etcd)])
+def etcd(request, network, folder):
+    return start_on_new_machine(network, folder) if request.param == "elected" else None
+
+
 @pytest.fixture(params=VARIANTS)
-def chaos(request, network, folder, key, as_user, tmp_path):
+def chaos(request, network, etcd, folder, key, as_user, tmp_path):
     has_gpus = request.param == "with GPU jobs"
     if has_gpus:
         shutil.copy(STAND_IN / "libcuda.so.1", folder)
@@ -40,7 +46,9 @@ def chaos(request, network, folder, key, as_user, tmp_path):
     violations.touch()
     violations.chmod(0o666)
     gpus = {"CUDASIM_VIOLATIONS": violations, "CUDASIM_DELAY_US": 50}
-    nodes = [Node(on, folder, tmp_path, key, LD_LIBRARY_PATH=STAND_IN, **gpus) for on in network]
+    nodes = [
+        Node(on, folder, tmp_path, key, etcd, LD_LIBRARY_PATH=STAND_IN, **gpus) for on in network
+    ]
     jobs = [
         Job(
             folder / f"{name}-{uid}",
@@ -54,7 +62,8 @@ def chaos(request, network, folder, key, as_user, tmp_path):
         if has_gpus or memory == "host"
     ]
     hog = [*as_user(61005, BUILD / "tests/host_victim"), "hog"]
-    yield Chaos(random.Random(SEED), nodes, jobs, Job(folder / "hog", tmp_path, "hog", hog, nodes))
+    arguments = random.Random(SEED), nodes, jobs, Job(folder / "hog", tmp_path, "hog", hog, nodes)
+    yield ChaosWithEtcd(etcd, *arguments) if etcd else Chaos(*arguments)
     assert violations.read_text() == ""
 
 
@@ -75,7 +84,8 @@ def audit(chaos, levels):
 
 @needs_root
 @pytest.mark.chaos
-def test_jobs_outlast_bursts_of_faults_and_leave_nothing_behind(chaos):
+def test_jobs_outlast_bursts_of_faults_and_leave_nothing_behind(chaos, etcd):
+    faults = FAULTS // 3 if etcd else FAULTS
     for node in chaos.nodes:
         node.start()
     # Links, libraries and threads come on first need, so a run with no faults sets the level.
@@ -83,10 +93,10 @@ def test_jobs_outlast_bursts_of_faults_and_leave_nothing_behind(chaos):
     first_heap = audit(chaos, [NOTHING] * len(chaos.nodes))
     levels = [node.held_resources() for node in chaos.nodes]
     injected = 0
-    while injected < FAULTS:
+    while injected < faults:
         chaos.start_jobs()
         chaos.inject_long_faults()
-        next_audit = min(FAULTS, injected + FAULTS_BETWEEN_AUDITS)
+        next_audit = min(faults, injected + FAULTS_BETWEEN_AUDITS)
         while injected < next_audit:
             signal.alarm(3 * PATIENCE)
             injected += chaos.burst()

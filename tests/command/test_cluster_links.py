@@ -30,7 +30,7 @@ GREETING_BYTES = 48
 PROOF_BYTES = 48
 
 
-def greeting(version=2):
+def greeting(version=4):
     return b"gradbus\n" + struct.pack("<II", version, version) + os.urandom(32)
 
 
@@ -205,7 +205,7 @@ def test_only_the_coordinator_admits(start_node, head):
 
 BAD_STARTS = {
     "does not speak gradbus's cluster protocol": b"GET /\n",
-    "speaks cluster protocol 1, and this daemon 2; upgrade": greeting(1),
+    "speaks cluster protocol 1, and this daemon 4; upgrade": greeting(1),
     "oversized frame (4294967295 bytes": greeting() + proof_header(2**32 - 1),
     "oversized frame (17 bytes": greeting() + proof_header(17),
     "truncated frame": greeting() + proof_header() + b"half",

@@ -135,6 +135,19 @@ def test_a_cut_of_the_data_ports_alone_is_blamed_on_the_network(
     heal_and_span_again(network, start_job)
 
 
+def test_data_that_is_changed_on_the_way_fails_the_sum(network, start_cluster, start_job):
+    start_cluster()
+    ranks = await_summing(start_job("loop"))
+    # Four bytes in each large packet. A veth does not check TCP's checksum.
+    network[1].drop("meta l4proto tcp meta length > 9000", verdict="@th,1600,32 set 0x12345678")
+    failures = [read_until(rank, "failed") for rank in ranks]
+    assert all("GRADBUS_EPEER_LOST" in failure for failure in failures)
+    network[1].heal()
+    heal_and_span_again(network, start_job)
+    network[1].daemon.terminate()
+    assert "its data was changed, repeated or reordered" in finish(network[1].daemon)
+
+
 SEND_JUNK = """
 import contextlib, os, socket, sys
 for size in 0, 5, 48, 100, 1 << 20:

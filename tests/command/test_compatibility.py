@@ -99,6 +99,12 @@ def test_the_monitor_keeps_its_fields_and_metrics(start_node, scripted_ranks, fo
     together(members, "submit", "take")[0].tell("submit")
     wait_for(lambda: all(job["stalls"] for job in read_status(a)["daemons"][0]["jobs"]))
 
+    for rank, lag_ms in zip(
+        together(scripted_ranks("slow", a, a), "join world"), (0, 20), strict=True
+    ):
+        rank.tell(f"lag {lag_ms}")
+    wait_for(lambda: read_status(a)["daemons"][0]["jobs"][0]["groups"][0]["straggler"])
+
     # A field that is null here, or depends on the machine, is pinned by its name alone.
     found = fields_of(read_status(a))
     typed = {field for field in found if " " in field and not field.startswith("limits.")}

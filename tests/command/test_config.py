@@ -9,6 +9,7 @@ import pytest
 from scripted import read_status
 from tools import GRADBUS, GRADBUSD, ROOT, admitted, read_until, run
 
+RELEASED = [ROOT / "tests/formats" / name for name in ("gradbus-1.conf", "gradbus-1-etcd.conf")]
 PLAIN = """[daemon]
 memory-limit = 4G
 loop = epoll
@@ -251,18 +252,24 @@ def test_the_default_file_is_only_for_the_default_socket(tmp_path):
     assert "engines = 77" not in run(GRADBUSD, "--check-config", "--socket=@other")
 
 
-def test_the_first_format_still_means_the_same(folder, key):
-    text = (ROOT / "tests/formats/gradbus-1.conf").read_text()
-    lines = (
-        check(folder, text.replace("/etc/gradbus/cluster.key", str(key)))
-        .replace(str(key), "/etc/gradbus/cluster.key")
-        .splitlines()
-    )
+def check_as_if_installed(folder, key, text):
+    key.rename(folder / "cluster.key")
+    for name in ("etcd-ca.pem", "etcd.pem", "etcd.key"):
+        (folder / name).touch()
+    output = check(folder, text.replace("/etc/gradbus", str(folder)))
+    (folder / "cluster.key").rename(key)
+    return output.replace(str(folder), "/etc/gradbus")
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
+def test_the_first_format_still_means_the_same(folder, key, path):
+    text = path.read_text()
+    lines = check_as_if_installed(folder, key, text).splitlines()
     assert [line for line in text.splitlines() if line not in lines] == []
 
 
 def test_every_key_is_in_the_sample_and_the_man_page(folder, key):
-    keys = re.findall(r"^([\w-]+) =", (ROOT / "tests/formats/gradbus-1.conf").read_text(), re.M)
+    keys = re.findall(r"^([\w-]+) =", "".join(path.read_text() for path in RELEASED), re.M)
     flags = set(re.findall(r"^  --([\w-]+) [A-Z]", run(GRADBUSD, "--help"), re.M)) - {"config"}
     assert flags <= set(keys)
     sample = (ROOT / "systemd/gradbus.conf").read_text()
@@ -271,10 +278,10 @@ def test_every_key_is_in_the_sample_and_the_man_page(folder, key):
         assert re.search(rf"^#?{name} =", sample, re.M)
         assert re.search(rf"^\.BR? (.* )?{name}( |$)", manual, re.M)
     check(folder, sample)
-    check(
-        folder,
-        re.sub(r"^#(?=\S)", "", sample, flags=re.M).replace("/etc/gradbus/cluster.key", str(key)),
-    )
+    for left_out in ("coordinator", "etcd|cluster-name"):
+        check_as_if_installed(
+            folder, key, re.sub(rf"^#(?=\S)(?!{left_out})", "", sample, flags=re.M)
+        )
 
 
 def test_a_reload_applies_a_good_file_and_keeps_the_old_settings_after_a_bad_one(

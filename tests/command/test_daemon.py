@@ -1,8 +1,10 @@
 """gradbusd as an administrator starts and stops it."""
 
+import os
 import signal
 import socket
 import struct
+from pathlib import Path
 
 import pytest
 from tools import (
@@ -76,6 +78,19 @@ def test_it_falls_back_to_epoll_and_says_why(start_daemon, folder, denial):
     assert works(daemon)
     only_io_uring = [GRADBUSD, "--loop=io_uring", "--socket", folder / "other"]
     assert "cannot use io_uring" in run(PROBE, denial, *only_io_uring, status=1)
+
+
+@pytest.mark.parametrize("denial", ["no-uring", "no-enter"])
+def test_a_rank_without_io_uring_still_learns_of_its_death(start_daemon, start, denial):
+    daemon = start_daemon()
+    job = [GRADBUS, "run", "-n", 2, "--keep-going", PROBE, denial, PROBE, "loop"]
+    ranks = start(*job, GRADBUS_SOCKET=daemon.socket)
+    stopped, sleeper = (int(read_until(ranks, "looping").split()[-1]) for _ in range(2))
+    os.kill(stopped, signal.SIGSTOP)
+    wait_for(lambda: "(sleeping)" in Path(f"/proc/{sleeper}/status").read_text())
+    daemon.kill()
+    read_until(ranks, "GRADBUS_EDAEMON_LOST")
+    os.kill(stopped, signal.SIGKILL)
 
 
 @pytest.mark.plain_build

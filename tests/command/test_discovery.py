@@ -34,7 +34,11 @@ def test_the_embedded_daemon_keeps_nothing_of_its_starter(start, folder):
     (daemon,) = own_processes("gradbusd")
     targets = " ".join(str(link.readlink()) for link in Path(f"/proc/{daemon}/fd").iterdir())
     assert "inherited" not in targets
-    assert "pipe:" not in targets
+    assert str(Path(f"/proc/{rank.pid}/fd/0").readlink()) not in targets
+    assert str(Path(f"/proc/{rank.pid}/fd/1").readlink()) not in targets
+    # Those that are left are the two ends of its own.
+    pipes = [target for target in targets.split() if target.startswith("pipe:")]
+    assert pipes == pipes[:1] * 2
     assert os.sched_getaffinity(daemon) >= os.sched_getaffinity(0)
     assert b"LD_PRELOAD" not in Path(f"/proc/{daemon}/environ").read_bytes()
     assert f"PPid:\t{rank.pid}\n" not in Path(f"/proc/{daemon}/status").read_text()

@@ -18,6 +18,8 @@ TOPICS = [
     "peer access",
     "MPS",
     "NCCL",
+    "GPU engine",
+    "network data",
     "UCX",
     "coordinator",
 ]
@@ -95,7 +97,8 @@ def test_it_sees_an_unreachable_coordinator_and_a_broken_ucx(start_node, port, f
         findings["coordinator"]
         == f"FAIL node b cannot reach the coordinator at 127.0.0.1:{port}: it is not listening"
     )
-    assert findings["UCX"].startswith("FAIL")
+    assert findings["UCX"].startswith("skip jobs cannot use RDMA")
+    assert findings["network data"].startswith("ok node b seals its data")
     read_until(start_node("a", f"--listen=127.0.0.1:{port}"), "admitted")
     read_until(node, "admitted")
     assert examine(node)["coordinator"].startswith("ok")
@@ -127,13 +130,38 @@ def test_it_checks_the_gpus_of_the_simulator(start_daemon, folder, monkeypatch):
     (folder / "control").touch()
     assert marks() == ["ok", "ok", "ok"]
     assert "too old" in examine(daemon, status=1, CUDASIM_DRIVER_VERSION=11000)["driver"]
-    (folder / "libnccl.so.2").symlink_to(GRADBUS.parent.parent / "lib/libgradbus-nccl.so")
-    assert "warn libnccl.so.2 is gradbus's own shim" in examine(daemon)["NCCL"]
-    (folder / "libnccl.so.2").unlink()
-    (folder / "nccl.c").write_text(
-        "void ncclCommInitRankConfig(void) {} void ncclGetVersion(int *v) { *v = VERSION; }"
-    )
-    for version, verdict in ((22105, "warn it aborts one"), (22203, "ok 2.22.3")):
+    (folder / "nccl.c").write_text("int ncclGetVersion(int *v) { *v = VERSION; return 0; }")
+    for version, verdict in ((22105, "warn .* 2.21.5, .* needs 2.22"), (22203, "ok 2.22.3, at /")):
         library = folder / "libnccl.so.2"
         run("gcc", "-shared", f"-DVERSION={version}", folder / "nccl.c", "-o", library)
-        assert examine(daemon)["NCCL"].startswith(verdict)
+        assert re.match(verdict, examine(daemon)["NCCL"])
+
+
+@needs_stand_in
+def test_it_says_which_engine_jobs_get_and_why(start_daemon, folder, monkeypatch):
+    daemon = start_daemon()
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{folder}:{STAND_IN}")
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(folder))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def engine(wish, status=0, **variables):
+        return examine(daemon, status=status, GRADBUS_GPU_ENGINE=wish, **variables)["GPU engine"]
+
+    assert engine("").startswith('ok "worker", because no other engine has been tested')
+    assert engine("ranks") == 'ok "ranks", because GRADBUS_GPU_ENGINE asks for it'
+    assert "ranks" in engine("rank", status=1)
+    assert engine("ranks", CUDASIM_PEERS="none").startswith('warn "ranks" cannot work')
+    assert engine("any") == 'ok "worker" if ranks share a GPU without MPS'
+    assert engine("any", GRADBUS_ASSIST=0) == 'ok "worker", because a rank has GRADBUS_ASSIST=0'
+    (folder / "control").touch()
+    assert engine("any") == 'ok "ranks" if the ranks share GPUs under MPS'
+
+    (folder / "nccl.c").write_text("int ncclGetVersion(int *v) { *v = 22203; return 0; }")
+    run("gcc", "-shared", folder / "nccl.c", "-o", folder / "libnccl.so.2")
+    doctor = [GRADBUS, "doctor", "--socket", daemon.socket]
+    assert '"ranks" if each rank has its own GPU' in run(*doctor, GRADBUS_GPU_ENGINE="any")
+    apart = {"GRADBUS_GPU_ENGINE": "any", "CUDASIM_PEERS": "none"}
+    assert '"nccl" if the ranks cannot map' in run(*doctor, **apart)
+    (folder / "libnccl.so.2").write_text("")
+    assert '"worker" if the ranks cannot map' in run(*doctor, **apart)
+    assert engine("nccl", status=1).startswith('FAIL "nccl" cannot work')

@@ -72,11 +72,17 @@ def test_a_node_that_is_cut_off_pauses_and_then_catches_up(network, start_traine
     assert float(re.search(r"test accuracy ([\d.]+)%", outputs[0])[1]) >= 75
 
 
-def test_a_node_whose_data_does_not_get_through_is_turned_away(network, start_trainer):
+@pytest.mark.parametrize(
+    ("hook", "rule"),
+    [
+        ("output", f"tcp dport != {CONTROL_PORT} tcp flags == syn reject with tcp reset"),
+        ("input", f"tcp sport != {CONTROL_PORT} drop"),
+    ],
+    ids=["refused", "unanswered"],
+)
+def test_a_node_whose_data_does_not_get_through_is_turned_away(network, start_trainer, hook, rule):
     network[1].arrange(
-        "nft",
-        "table inet cut { chain input { type filter hook input priority 0; "
-        f"tcp sport != {CONTROL_PORT} reject with tcp reset; }}; }}",
+        "nft", f"table inet cut {{ chain own {{ type filter hook {hook} priority 0; {rule}; }}; }}"
     )
     first = start_trainer(0, "--steps", 10**6)
     read_until(first, "step   200 of")

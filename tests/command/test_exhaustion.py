@@ -190,7 +190,7 @@ def test_a_shortage_during_a_reload_keeps_the_old_settings(start, start_daemon, 
         "other-groups",
         "coordinator-accumulator",
         "other-accumulator",
-        "ucx",
+        "openssl",
     ],
 )
 def test_a_shortage_while_two_daemons_link(start, start_node, victim, steps, only, stride):
@@ -212,8 +212,6 @@ def test_a_shortage_while_two_daemons_link(start, start_node, victim, steps, onl
             wait_for(lambda node=node: not charges(node))
         assert run_workload(start, sockets, steps, job="next") == ""
         require_clear_cause(failures, stop(second) + stop(first))
-        # UCX's context lasts as long as the process.
-        shortage.control.blocks -= 1
 
     sweep(trial, stride, only)
 
@@ -225,7 +223,5 @@ def test_a_daemon_outlives_each_allocation_for_a_group_between_nodes(start, star
         shortage.begin()
         failures = run_workload(start, [first.socket, second.socket], ["connect", "join"])
         require_clear_cause(failures, stop(second) + stop(first))
-        assert shortage.control.blocks in (0, 1), "more than UCX's context is left"
-        shortage.control.blocks = 0
 
     sweep(trial, 2, "calloc")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import signal
@@ -12,7 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from scripted import HOSTILE, await_end, together
+from scripted import HOSTILE, await_end, await_stall, together
 from tools import GRADBUSD, PATIENCE, PROBE, ROOT, needs_root, read_until, run, wait_for
 
 RULES = ROOT / "systemd/alerts.yml"
@@ -77,11 +78,34 @@ def test_counters_are_exact_and_outlast_the_job(start_daemon, scripted_ranks, lo
     assert {name: own(daemon, name) for name in expected} == expected
     assert [own(daemon, name) for name in ("jobs", "connections", "groups")] == [2, 4, 2]
     assert own(daemon, "engine_seconds_total") > 0
+    times = ("operation_seconds", "wait_seconds", "round_seconds")
+    assert [own(daemon, f"{name}_count") for name in times] == [100, 100, 1]
     for rank in ranks:
         rank.process.kill()
     await_end(daemon)
     wait_for(lambda: own(daemon, "failed_jobs_total") == 1)
     assert {name: own(daemon, name) for name in expected} == expected
+
+
+def test_histograms_hold_a_long_wait_and_count_more_than_a_channel_keeps(
+    start_daemon, scripted_ranks
+):
+    daemon = start_daemon(ANY_PORT)
+    ranks = together(scripted_ranks("train", daemon, daemon), "join world")
+    ranks[0].tell("sum 1")
+    await_stall(daemon)
+    assert ranks[1].ask("sum 1") == ranks[0].answer() == "done"
+    samples = scrape(daemon)
+    for name in ("operation_seconds", "wait_seconds"):
+        buckets = f'{name}_bucket{{uid="{os.geteuid()}",le="%s"}}'
+        assert (samples[buckets % "0.3"], samples[buckets % "+Inf"]) == (0, 1)
+        assert own(daemon, f"{name}_sum") >= 1
+    for rank in together(ranks, "sums 2345"):
+        rank.end()
+    await_end(daemon)
+    wait_for(lambda: own(daemon, "wait_seconds_count") == 2346)
+    counts = [value for key, value in scrape(daemon).items() if key.startswith("wait_seconds_b")]
+    assert counts == sorted(counts)
 
 
 @needs_prometheus
@@ -196,6 +220,13 @@ def test_a_real_prometheus_sees_a_stall_and_alerts_on_a_lost_node(
     together(scripted_ranks("train", a, b), "join world", "sum 1")[0].tell("sum 1")
     wait_for(lambda: query("gradbus_stall_seconds > 1 and gradbus_operations_total == 1"))
     assert not query("ALERTS")
+    page = fetch(address_in(a.log))
+    for panel in json.loads((ROOT / "systemd/dashboard.json").read_text())["panels"]:
+        for target in panel["targets"]:
+            assert re.search(r"gradbus_\w+", target["expr"])[0] in page
+            expression = re.sub(r"\$\w+", ".*", target["expr"].replace("$__rate_interval", "1m"))
+            if "quota" not in expression:
+                wait_for(lambda expression=expression: query(expression))
     b.send_signal(signal.SIGKILL)
     (alert,) = wait_for(lambda: query('ALERTS{alertstate="firing"}'))
     assert alert["metric"]["alertname"] == "GradbusNodeLost"
@@ -207,16 +238,21 @@ def test_a_real_prometheus_sees_a_stall_and_alerts_on_a_lost_node(
     ("alert", "series", "values"),
     [
         ("GradbusJobStalled", 'gradbus_stall_seconds{uid="7"}', "0 60 120 180 240"),
+        ("GradbusSlowRank", 'gradbus_straggler_cost_ratio{uid="7"}', "0.1 0.3 0.1 0.3 0.3"),
+        ("GradbusJobFailed", 'gradbus_failed_jobs_total{uid="7"}', "3 3 3 3 4"),
         ("GradbusCoordinatorUnreachable", "gradbus_cluster_admitted", "1 0 1 0 0"),
         ("GradbusDaemonDown", 'up{job="gradbus"}', "1 0 1 0 0"),
     ],
 )
 def test_an_alert_fires_only_once_the_trouble_has_lasted(folder, alert, series, values):
     firing = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}})'
+    step = 15 if alert == "GradbusSlowRank" else 1
+    # A sample counts for only five minutes.
+    values = " ".join(value for value in values.split() for _ in range(step))
     checks = [
         {
             "expr": firing,
-            "eval_time": f"{minutes}m",
+            "eval_time": f"{minutes * step}m",
             "exp_samples": [{"labels": "{}", "value": 1}] * (minutes == 4),
         }
         for minutes in (1, 2, 4)

@@ -11,7 +11,7 @@ from tools import BUILD, GRADBUS, GRADBUSD, WRONG_INPUT, finish, read_until, run
 SHIM = BUILD / "lib/libgradbus-nccl.so"
 PROGRAM = BUILD / "tests/nccl/nccl_program"
 IS_SANITIZED = SHIM.exists() and "libasan" in run("ldd", SHIM)
-PRELOAD = {} if IS_SANITIZED else {"LD_PRELOAD": SHIM}
+PRELOAD = {} if IS_SANITIZED else {"LD_PRELOAD": BUILD / "lib/gradbus/preload/libnccl.so.2"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="NCCL is not installed")
@@ -46,6 +46,13 @@ def test_it_exports_all_that_the_real_library_does_and_only_such_names():
 
 def test_the_unique_id_is_enough_for_ranks_that_share_a_gpu_or_have_none(memory, start, folder):
     ranks = [start(PROGRAM, memory, "all", folder / "id", rank, 3, **PRELOAD) for rank in range(3)]
+    assert [finish(rank) for rank in ranks] == [f"rank {n}: all is right\n" for n in range(3)]
+
+
+@pytest.mark.parametrize("memory", ["gpu"], indirect=True)
+def test_the_results_are_the_same_when_the_ranks_reduce(memory, start, folder):
+    command = [PROGRAM, memory, "one-rank-a-process", folder / "id"]
+    ranks = [start(*command, n, 3, GRADBUS_GPU_ENGINE="ranks", **PRELOAD) for n in range(3)]
     assert [finish(rank) for rank in ranks] == [f"rank {n}: all is right\n" for n in range(3)]
 
 
@@ -85,7 +92,9 @@ def test_only_gradbus_timeout_ends_the_wait_for_a_late_rank(start_rank, folder):
     assert all("all is right" in finish(rank) for rank in ranks)
     (folder / "id").unlink()
     ranks = [start_rank("late", rank, 2, GRADBUS_TIMEOUT="10min") for rank in range(2)]
-    assert "raise GRADBUS_TIMEOUT" in finish(ranks[0], status=1)
+    output = finish(ranks[0], status=1)
+    assert "rank 0 waits at program.c:" in output
+    assert "raise GRADBUS_TIMEOUT" in output
 
 
 def test_an_id_is_of_no_use_once_its_communicator_has_formed(start_rank):

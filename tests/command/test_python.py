@@ -13,12 +13,13 @@ from pythons import (
     SCRIPTS,
     gradbus_run,
     on_each_pytorch,
+    on_oldest_and_newest,
     require_all,
     scenarios,
     torchrun,
 )
 from test_service_choice import another_version
-from tools import STAND_IN, admitted, finish, needs_stand_in, run
+from tools import ROOT, STAND_IN, admitted, finish, needs_stand_in, run
 
 pytestmark = MARKS
 
@@ -55,12 +56,17 @@ def test_pytorchs_tools_see_the_collectives(python):
     run_all(python, 2, "ranks_of_tools.py")
 
 
-@on_each_pytorch
+@on_oldest_and_newest
 def test_every_way_to_train_gives_gloos_losses(python):
     run_all(python, 2, "ranks_of_training.py")
 
 
-@on_each_pytorch
+@on_oldest_and_newest
+def test_ddps_buckets_behave_as_any_other_tensor(python):
+    run_all(python, 2, "ranks_of_buckets.py")
+
+
+@on_oldest_and_newest
 def test_a_killed_rank_is_named_on_the_others_which_then_exit(python):
     for ranks, script, name in (
         (3, "ranks_of_torch.py", ENDINGS[1]),
@@ -77,9 +83,25 @@ def test_the_gpu_bundles_models_have_one_processs_losses_on_the_cpu():
 
 
 @needs_stand_in
-@on_each_pytorch
+@on_oldest_and_newest
 def test_simulated_gpu_tensors_are_ordered_by_streams(python):
     run_all(python, 2, "ranks_of_streams.py", **SIMULATED)
+
+
+@needs_stand_in
+def test_simulated_graphs_replay_collectives():
+    run_all(NEWEST, 2, "ranks_of_graphs.py", GRADBUS_GPU_ENGINE="ranks", **SIMULATED)
+
+
+@needs_stand_in
+def test_simulated_graphs_work_on_the_oldest_pytorch():
+    names = ["each_way_to_wait_orders_the_graph", "a_wait_leaves_no_hold_on_the_tensor"]
+    run_all(PYTHONS[0], 2, "ranks_of_graphs.py", names, GRADBUS_GPU_ENGINE="ranks", **SIMULATED)
+
+
+@needs_stand_in
+def test_simulated_buckets_and_buffers_are_daemon_memory():
+    run_all(NEWEST, 2, "ranks_of_pools.py", **SIMULATED)
 
 
 @needs_stand_in
@@ -177,7 +199,7 @@ def endings(output, ranks):
     return found[0]
 
 
-@on_each_pytorch
+@on_oldest_and_newest
 def test_the_ddp_example_trains_alike_by_name_and_taken_over(python, folder):
     example = [EXAMPLES / "ddp.py", "--steps", 200]
     (folder / "sitecustomize.py").write_text("print('its own', end='', flush=True)")
@@ -189,14 +211,32 @@ def test_the_ddp_example_trains_alike_by_name_and_taken_over(python, folder):
     assert taken_over.count("its own") == 3
 
 
-def test_the_elastic_example_survives_a_kill():
-    example = [EXAMPLES / "elastic.py", "--steps", 300, "--kill-at", 100]
-    output = run(*gradbus_run(NEWEST, 2, "--restart"), *example)
-    assert re.search("rank 0 is killed.*rank 0 has the model from rank 1", output, re.S)
-    endings(output, 2)
+def test_the_ddp_step_benchmark_trains_one_model():
+    tiny = ["--device=cpu", "--layers=1", "--width=64", "--vocabulary=50", "--context=8"]
+    output = run(*gradbus_run(NEWEST, 2), ROOT / "bench/ddp_step.py", *tiny, "--rounds=1")
+    assert re.search(r"^ratio: \d+\.\d\d$", output, re.M)
 
 
-@on_each_pytorch
+def test_the_elastic_example_runs_under_torchrun():
+    endings(run(*torchrun(NEWEST, 2), EXAMPLES / "elastic.py", "--epochs", 1), 2)
+
+
+@on_oldest_and_newest
+def test_elastic_keeps_the_loop_through_faults(python):
+    names = scenarios("elastic_loops.py")
+    require_all(run(python, SCRIPTS / "elastic_loops.py", *names), names, 1)
+
+
+def test_a_replacement_after_the_last_step_ends_well_and_saves_nothing():
+    output = run(*gradbus_run(PYTHONS[0], 2, "--restart"), SCRIPTS / "elastic_latecomer.py")
+    assert re.findall(r"rank \d saves|starting it again|other go ends with \d", output) in (
+        ["starting it again", "rank 1 saves", "other go ends with 0"],
+        ["rank 1 saves", "starting it again", "other go ends with 0"],
+    ), output
+    assert output.count("the others have finished the training") == 2
+
+
+@on_oldest_and_newest
 def test_the_accumulators_members_stay_one_model(python):
     names = scenarios("trainers.py")
     require_all(run(python, SCRIPTS / "trainers.py", *names), names, 1)

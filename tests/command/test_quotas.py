@@ -131,7 +131,7 @@ def test_scratch_between_nodes_is_counted_and_given_back(start_node, scripted_ra
 def test_scratch_beyond_a_limit_fails_the_group_on_every_node(
     start_node, scripted_ranks, config, limit
 ):
-    flag = "--memory-limit=6M" if limit == "memory-limit" else config("host-memory = 6M")
+    flag = "--memory-limit=8M" if limit == "memory-limit" else config("host-memory = 8M")
     a = admitted(start_node("a", "--listen=127.0.0.1:0"))
     b = admitted(start_node("b", a.join, flag))
     ranks = together(scripted_ranks("train", a, b), "join world", "sum 1")

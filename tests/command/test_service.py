@@ -175,6 +175,8 @@ def test_a_killed_daemon_fails_its_jobs_and_comes_back(system, ranks):
     assert "GRADBUS_EDAEMON_LOST" in job[0].ask("sum 1")
     system.await_daemon_after(pid)
     ranks("next")
+    system.run("systemctl restart gradbus")
+    assert "GRADBUS_EDAEMON_LOST" in system.run("gradbus status --job next")
 
 
 def test_the_watchdog_is_fed_until_the_daemon_is_frozen(system, override):
@@ -297,4 +299,5 @@ def test_a_purge_leaves_nothing(system):
     programs = system.run("cat /proc/[0-9]*/comm 2>/dev/null || true")
     assert "systemd" in programs
     assert "gradbusd" not in programs
+    system.run("test ! -e /var/lib/gradbus")
     assert system.run("test ! -e /run/gradbus; find /etc /usr /var/cache -name '*gradbus*'") == ""

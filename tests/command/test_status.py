@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import struct
+import time
 
 import pytest
 from scripted import (
@@ -154,6 +155,39 @@ def test_the_late_rank_gets_the_blame_for_the_waiting(start_daemon, scripted_ran
     assert group["latency_s"]["p50"] <= group["latency_s"]["p99"] >= 0.15
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_rank_that_is_persistently_last_is_named_on_any_node(
+    start_daemon, two_nodes, scripted_ranks, nodes
+):
+    a, b = two_nodes() if nodes == 2 else (start_daemon(),) * 2
+    ranks = together(scripted_ranks("train", a, b, b), "join world")
+    for rank, lag_ms in zip(ranks, (0, 0, 50), strict=True):
+        rank.tell(f"lag {lag_ms}")
+    for node in {a, b}:
+        straggler = wait_for(lambda node=node: only_job(node)["groups"][0]["straggler"])
+        assert (straggler["rank"], straggler["node"]) == (2, only_job(b)["node"])
+        assert 0.05 <= straggler["cost_share"] <= 1
+    wait_for(
+        lambda: re.search(r"rank 2 .* was last in \d+ of .* costs the job up to \d+%", status(a))
+    )
+
+
+def test_one_long_wait_makes_no_straggler_and_nor_do_ranks_that_take_turns(
+    start_daemon, scripted_ranks
+):
+    daemon = start_daemon()
+    ranks = together(scripted_ranks("train", daemon, daemon), "join world")
+    ranks[0].tell("sum 1")
+    await_stall(daemon)
+    assert ranks[1].ask("sum 1") == ranks[0].answer() == "done"
+    for first, second in [ranks, ranks[::-1]] * 20:
+        assert first.ask("start 1") == "done"
+        time.sleep(0.02)  # the lag
+        assert second.ask("sum 1") == "done"
+    together(ranks, "sum 1")
+    assert only_job(daemon)["groups"][0]["straggler"] is None
+
+
 def test_joins_splits_transfers_and_rounds_say_who_is_missing(start_daemon, scripted_ranks):
     daemon = start_daemon()
     for rank in scripted_ranks("join", daemon, None, daemon):
@@ -238,7 +272,8 @@ def test_gpu_operations_are_counted_and_traced_on_the_simulator(start_daemon, mo
     events = json.loads(run(GRADBUS, "trace", GRADBUS_SOCKET=daemon.socket))["traceEvents"]
     on_gpu = [event["args"] for event in events if event.get("args", {}).get("is_on_gpu")]
     assert {(call["operation"], call["bytes"], call["outcome"]) for call in on_gpu} == {
-        ("allreduce", 4096, "done")
+        ("allreduce", 1, "done"),
+        ("allreduce", 4096, "done"),
     }
 
 
@@ -253,8 +288,10 @@ def test_a_killed_rank_is_remembered_with_the_last_operations(start_daemon, scri
     assert awaited_ranks(await_end(daemon)["failure"]["stall"]) == [(1, ranks[1].pid, "gone")]
     text = status(daemon)
     assert f"GRADBUS_EPEER_LOST: rank 1 (pid {ranks[1].pid}) died" in text
-    assert (
-        "allreduce #1, 10 f32: done\n      allreduce #2, 20 f32: unfinished, without rank 1" in text
+    assert re.search(
+        r"allreduce #1, 10 f32: done \(scripted_rank.c:\d+\)\n"
+        r" +allreduce #2, 20 f32: unfinished, without rank 1",
+        text,
     )
 
 
@@ -307,6 +344,54 @@ def test_only_the_last_ended_jobs_are_kept_but_good_ones_push_no_failure_out(
     assert status(daemon, "--job", 7).count("  job ") == 1
     assert status(daemon, "--all").count("  job ") == 17
     assert "no job" in run(GRADBUS, "status", "--job", 1, status=1, GRADBUS_SOCKET=daemon.socket)
+
+
+def test_ended_jobs_outlast_restarts_and_a_damaged_file(start_daemon, scripted_ranks, tmp_path):
+    def restart(daemon):
+        daemon.terminate()
+        daemon.wait()
+        return start_daemon()
+
+    def read_ended(daemon):
+        jobs = read_status(daemon)["ended"]
+        return [
+            (job["id"], job["name"], (job["failure"] or {}).get("status"), job["operations"])
+            for job in jobs
+        ]
+
+    daemon = start_daemon()
+    together(scripted_ranks(HOSTILE, daemon), "join world", "sums 100", "abort")[0].end()
+    await_end(daemon)
+    for number in range(18):
+        run(PROBE, "who", GRADBUS_SOCKET=daemon.socket, GRADBUS_JOB=number)
+    wait_for(lambda: {job[1] for job in read_ended(daemon)} == {ESCAPED, *map(str, range(2, 18))})
+    before = read_ended(daemon)
+    daemon = restart(restart(daemon))
+    assert read_ended(daemon) == before
+    trace = run(GRADBUS, "trace", "--job", ESCAPED, GRADBUS_SOCKET=daemon.socket)
+    assert trace.count('"cat":"operation"') == 100
+    assert read_ended(start_daemon(socket=daemon.socket.with_name("other"))) == []
+
+    files = sorted((tmp_path / "records").iterdir())
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 17
+    files[-1].write_text(files[-1].read_text()[:200])
+    together(scripted_ranks("running", daemon), "join world", "sum 1")
+    daemon = restart(daemon)
+    assert "cannot be read" in daemon.log
+    after = read_ended(daemon)
+    assert (after[0][1:], after[1:]) == (("running", "GRADBUS_EDAEMON_LOST", 1), before[1:])
+
+
+@pytest.mark.plain_build
+@needs_root
+def test_a_restored_job_is_shown_only_to_its_owner(start_daemon, as_user):
+    daemon = start_daemon()
+    run(*as_user(2001, PROBE), "who", GRADBUS_SOCKET=daemon.socket)
+    daemon.terminate()
+    daemon.wait()
+    daemon = start_daemon()
+    seen = [read_status(daemon, as_user(uid, GRADBUS))["ended"] for uid in (2001, 2002)]
+    assert [len(jobs) for jobs in seen] == [1, 0]
 
 
 @pytest.mark.plain_build

@@ -67,6 +67,7 @@ def test_it_shows_a_tree_in_80_columns_and_obeys_its_keys(open_top, busy_daemon)
     lines = [
         r"host ■·+ 9\d\.\dM of 1\.0G.*",
         rf"the-busy-job \w+{rates} +[\d.]+M +0 +\d+% +[▁-▇]*▇[▁-▇]*",
+        r"│ rank 1 \(on node.*costs.*",
         rf"└ world \(2\){rates} +\d+% +[▁-▇]+",
         r"  ├ rank 0  scripted_rank, pid \d+ +\d+% [▁-▇]+",
         r"  └ rank 1  scripted_rank, pid \d+ +\d+% [▁-▇]+",
@@ -78,7 +79,7 @@ def test_it_shows_a_tree_in_80_columns_and_obeys_its_keys(open_top, busy_daemon)
     terminal.press("r", "s", "s", "s", "s")
     terminal.await_text(r"by memory  .*^a-quiet-job.*^the-busy-job")
     terminal.press("c")
-    wait_for(lambda: "rank 1" not in terminal.screen())
+    wait_for(lambda: "rank 0" not in terminal.screen())
     terminal.press("?")
     assert "the-busy-job" not in terminal.await_text(
         r"BLAME +the share of that waiting.*TREND +OPS/S"
@@ -94,7 +95,7 @@ def test_it_follows_the_windows_size_and_scrolls(open_top, busy_daemon):
     terminal.await_text(r"connections 3  groups 2.*^JOB.{100,} TREND")
     for size in ((20, 2), (1, 1), (80, 7)):
         terminal.resize(*size)
-    terminal.await_text(r"^the-busy-job.*4 more below")
+    terminal.await_text(r"^the-busy-job.*rank 1 \(on.*[67] more below")
     terminal.press("End")
     assert "the-busy-job" not in terminal.await_text(r"^JOB.*^a-quiet-job.*rank 0")
 
@@ -108,6 +109,9 @@ def test_a_stall_stands_out_and_names_stay_inert(
     ranks[1].stop()
     ranks[0].tell("sum 1")
     terminal = open_top(daemon, before)
+    terminal.await_text("stopped")
+    terminal.press("t")
+    terminal.await_text("rank 1, stopped: no stack can be had")
     screen = terminal.await_text(r"1 stalled.*which[│\s]+is[│\s]+stopped.*rank 1  stopped.*q quit")
     assert re.search(r'^a"\\b\\x0a\\x1b\[2J\\x1b.*… ', screen, re.M)
     assert re.search(r"^└ 日本語の長い長い名前?… +0 +0 ", screen, re.M)

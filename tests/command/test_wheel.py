@@ -70,7 +70,7 @@ def test_it_works_on_a_bare_system_on_one_node_and_on_two(folder, port, start):
     for flags in ([], ["--local-nodes", 2], ["--preload"]):
         output = run(*inside, gradbus, "run", "-n", 2, *flags, python, "-c", SUM)
         assert output.count("the sum is 42\n") == 2
-    assert "from the wheel, over TCP" in run(*inside, gradbus, "doctor")
+    assert "from the wheel, without RDMA" in run(*inside, gradbus, "doctor")
     daemon = start(*inside, programs / "gradbusd", "--socket=/tmp/s", f"--metrics=127.0.0.1:{port}")
     read_until(daemon, "listening")
     assert "gradbus_" in fetch(f"127.0.0.1:{port}")

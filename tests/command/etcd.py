@@ -1,0 +1,47 @@
+"""A real etcd, of one member."""
+
+import shutil
+import subprocess
+
+import pytest
+from tools import environment, wait_for
+
+needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not installed")
+
+
+class Etcd:
+    """`inside` starts a command on its machine. It ends with the test, like every process."""
+
+    def __init__(self, folder, url, *flags, inside=()):
+        self.url, self.flag, self.log = url, f"--etcd={url}", folder / "etcd.log"
+        # Its peers' socket is named after this address, and lies in the working directory.
+        peer = "unix://peer:0"
+        self.command = [*inside, "env", "-C", folder, "etcd", "--data-dir=etcd", *flags]
+        self.command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+        self.command += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
+        self.command += [f"--initial-cluster=default={peer}", "--unsafe-no-fsync"]
+        self.command += ["--heartbeat-interval=20", "--election-timeout=100"]
+        self.start()
+
+    def start(self):
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in self.command], env=environment({}), stdout=log, stderr=log
+            )
+
+        def is_serving():
+            assert self.process.poll() is None, self.log.read_text()
+            return "serving " in self.log.read_text()
+
+        wait_for(is_serving)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def start_on_new_machine(network, folder):
+    machine = network.make_machine(len(network))
+    etcd = Etcd(folder, f"http://{machine.ipv4}:2379", inside=machine.inside)
+    etcd.machine = machine
+    return etcd

@@ -58,7 +58,9 @@ OPEN_MPI_SETTINGS = {
         "coll_tuned_allreduce_algorithm=4",
     ],
 }
-GRADBUS_SETTINGS = {"gradbus": [], "gradbus, ordinary pointers": ["BENCH_ORDINARY_MEMORY=1"]}
+# Each has a cluster of its own, with these flags.
+GRADBUS_NETWORKS = {"trusted": ["--trusted-network"], "sealed": []}
+GRADBUS_MEMORY = {"": [], ", ordinary pointers": ["BENCH_ORDINARY_MEMORY=1"]}
 
 Contenders = dict[str, Launch]
 
@@ -72,44 +74,47 @@ def chosen(settings: dict[str, list[str]], options: argparse.Namespace) -> dict[
     return {name: each for name, each in settings.items() if options.only.search(name)}
 
 
-def socket_of(node: str) -> Path:
-    return SCRATCH / f"{node}.socket"
+def socket_of(node: str, port: int = GRADBUS_PORT) -> Path:
+    return SCRATCH / f"{node}-{port}.socket"
 
 
-def start_daemons(network: Network, prefix: Path) -> None:
+def start_daemons(network: Network, prefix: Path, port: int, flags: list[str]) -> None:
     """They end with this program's namespaces."""
-    key, log = SCRATCH / "key", SCRATCH / "daemons.log"
+    key, log = SCRATCH / f"key-{port}", SCRATCH / "daemons.log"
     run_together([[f"{prefix}/bin/gradbus", "keygen", str(key)]])
-    coordinator = f"{network.addresses['node0']}:{GRADBUS_PORT}"
+    coordinator = f"{network.addresses['node0']}:{port}"
     for node, address in network.addresses.items():
-        command = [f"{prefix}/bin/gradbusd", "--socket", str(socket_of(node)), "--node", node]
-        command += ["--listen", f"{address}:{GRADBUS_PORT}", "--coordinator", coordinator]
-        command += ["--key-file", str(key)]
+        socket = socket_of(node, port)
+        command = [f"{prefix}/bin/gradbusd", "--socket", str(socket), "--node", node]
+        command += ["--listen", f"{address}:{port}", "--coordinator", coordinator]
+        command += ["--key-file", str(key), *flags]
         with log.open("a") as output:
             daemon = subprocess.Popen(network.on(node, *command), stdout=output, stderr=output)
         deadline = time.monotonic() + START_S
-        while not socket_of(node).exists():
+        while not socket.exists():
             if daemon.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"gradbusd did not start on {node}:\n{log.read_text()}")
             time.sleep(0.01)
 
 
 def gradbus_contenders(network: Network, options: argparse.Namespace) -> Contenders:
-    if not (variants := chosen(GRADBUS_SETTINGS, options)):
-        return {}
     program = build_gradbus(options.prefix, SCRATCH)
-    start_daemons(network, options.prefix)
     nodes = placement(network, options)
+    threads = [f"--network-threads={options.threads}"] if options.threads else []
 
-    def command(rank: int, job: int, settings: list[str]) -> list[str]:
-        place = [f"GRADBUS_SOCKET={socket_of(nodes[rank])}", f"GRADBUS_JOB=bench{job}"]
+    def command(rank: int, port: int, job: int, settings: list[str]) -> list[str]:
+        place = [f"GRADBUS_SOCKET={socket_of(nodes[rank], port)}", f"GRADBUS_JOB=bench{job}"]
         place += [f"GRADBUS_RANK={rank}", f"GRADBUS_WORLD_SIZE={len(nodes)}"]
         return network.on(nodes[rank], "env", *place, *settings, program)
 
-    return {
-        name: [command(rank, job, settings) for rank in range(len(nodes))]
-        for job, (name, settings) in enumerate(variants.items())
-    }
+    contenders = {}
+    for port, (kind, flags) in enumerate(GRADBUS_NETWORKS.items(), GRADBUS_PORT):
+        named = {f"gradbus, {kind}{memory}": each for memory, each in GRADBUS_MEMORY.items()}
+        if variants := chosen(named, options):
+            start_daemons(network, options.prefix, port, flags + threads)
+        for job, (name, settings) in enumerate(variants.items()):
+            contenders[name] = [command(rank, port, job, settings) for rank in range(len(nodes))]
+    return contenders
 
 
 def mpi_contenders(network: Network, options: argparse.Namespace) -> Contenders:
@@ -176,6 +181,11 @@ def print_ratios(times: Times, sizes: list[int]) -> None:
             if theirs and name.startswith("gradbus"):
                 ratios = [min(each[size] for each in theirs) / values[size] for size in sizes]
                 print_row(f"{label} / {name}", [f"{ratio:.2f}" for ratio in ratios])
+    for memory in GRADBUS_MEMORY:
+        sealed, trusted = (times.get(f"gradbus, {kind}{memory}") for kind in ("sealed", "trusted"))
+        if sealed and trusted:
+            ratios = [sealed[size] / trusted[size] for size in sizes]
+            print_row(f"sealed / trusted{memory}", [f"{ratio:.2f}" for ratio in ratios])
 
 
 def print_shares(times: Times, options: argparse.Namespace) -> None:
@@ -225,6 +235,7 @@ def parse_options() -> argparse.Namespace:
     add("--nodes", type=int, default=2)
     add("--ranks", type=int, default=2, help="on each node")
     add("--rounds", type=int, default=3)
+    add("--threads", type=int, help="the daemons' --network-threads")
     add("--rate", type=parse_rate, help="shape each link, as in 1gbit")
     add("--only", type=parse_pattern, default="", help="a pattern for the contenders' names")
     add("sizes", type=int, nargs="*", help="in bytes")

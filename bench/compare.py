@@ -29,7 +29,9 @@ from contest import (
 from plot import draw
 
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
-OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
+# Those that cut the buffer into a block for each rank come last.
+OPERATIONS = ["allreduce", "broadcast", "reduce"]
+OPERATIONS += ["allgather", "reduce_scatter", "alltoall", "gather", "scatter"]
 # Open MPI's fastest components for one node are not all on by default, so each gets a turn.
 OPEN_MPI_SETTINGS = {
     "Open MPI": [],
@@ -99,7 +101,7 @@ def parse_options() -> argparse.Namespace:
     add("sizes", type=int, nargs="*", default=SIZES, help="in bytes")
     options = parser.parse_args()
     check_options(parser, options)
-    if options.operation in OPERATIONS[2:] and any(s % (4 * options.ranks) for s in options.sizes):
+    if options.operation in OPERATIONS[3:] and any(s % (4 * options.ranks) for s in options.sizes):
         parser.error("each size must hold a whole number of floats for each rank")
     return options
 

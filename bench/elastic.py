@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time an accumulator: a round beside an allreduce, kills, a straggler, and the daemon's memory."""
+"""Time an accumulator: a round beside an allreduce, kills, a straggler, and the daemon's costs."""
 
 import argparse
 import contextlib
@@ -21,7 +21,7 @@ from contest import HERE, gradbus_flags, name_size, print_heading, print_row, ru
 
 MIB = 1 << 20
 STEP_US = 5000
-PARTS = ["latency", "kills", "nodes", "straggler", "memory"]
+PARTS = ["latency", "kills", "nodes", "straggler", "memory", "growth"]
 Process = subprocess.Popen[str]
 
 
@@ -204,6 +204,32 @@ def memory(rig: Rig) -> None:
             print_row(f"after {rounds:,} rounds", memory_of(daemon))
 
 
+def cpu_us_a_round(rig: Rig, members: int, step_us: int) -> float:
+    """Of all the daemon's threads."""
+    with rig.stack:
+        threads = Path(f"/proc/{rig.daemon(0).pid}/task")
+
+        def used_ns() -> int:
+            return sum(int(path.read_text().split()[0]) for path in threads.glob("*/schedstat"))
+
+        stream = results(rig.member(4096, step_us, watched=True))
+        for _ in range(members - 1):
+            rig.member(4096, step_us)
+        await_members(stream, members)
+        first, began_ns = take(stream, 20)[-1], used_ns()
+        last = take(stream, 100)[-1]
+        return (used_ns() - began_ns) / 1e3 / (last.version - first.version)
+
+
+def growth(rig: Rig) -> None:
+    print_heading("the daemon's CPU for a round of 4 KiB, microseconds", ["12", "120", "ratio"])
+    for step_us in (0, STEP_US):
+        pairs = [[cpu_us_a_round(rig, count, step_us) for count in (12, 120)] for _ in range(3)]
+        few, many = (statistics.median(times) for times in zip(*pairs, strict=True))
+        cells = [f"{few:.0f}", f"{many:.0f}", f"{many / few:.1f}"]
+        print_row(f"members that take {step_us // 1000} ms", cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -216,7 +242,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gradbus-") as folder:
         build = ["cc", "-O3", "-march=native", "-o", f"{folder}/elastic", str(HERE / "elastic.c")]
         subprocess.run([*build, *gradbus_flags(prefix)], check=True)
-        for name, part in zip(PARTS, (latency, kills, nodes, straggler, memory), strict=True):
+        for name, part in zip(
+            PARTS, (latency, kills, nodes, straggler, memory, growth), strict=True
+        ):
             if name in (options.parts or PARTS):
                 part(Rig(prefix, Path(folder)))
                 print(flush=True)

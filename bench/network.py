@@ -76,6 +76,19 @@ class Network:
             run(f"ip -n {node} link set dev {LINK} up")
             run(f"ip -n {node} link set dev lo up")
             self._shape(f"tc -n {node}", LINK)
+        self._fix_neighbours()
+
+    def _fix_neighbours(self) -> None:
+        """All namespaces share one ARP cache, which 33 nodes would fill. Fixed entries are free."""
+        macs = {node: f"02:77:00:00:00:{index:02x}" for index, node in enumerate(self.nodes)}
+        for node in self.nodes:
+            lines = [f"link set dev {LINK} address {macs[node]}"] + [
+                f"neighbour add {address} lladdr {macs[other]} dev {LINK} nud permanent"
+                for other, address in self.addresses.items()
+                if other != node
+            ]
+            batch = "\n".join(lines) + "\n"
+            subprocess.run(["ip", "-n", node, "-batch", "-"], input=batch, text=True, check=True)
 
     def _add_bridge(self) -> None:
         run("ip link add name switch up type bridge")

@@ -1,24 +1,29 @@
 #!/usr/bin/env python3
 """Times the PyTorch backend beside Gloo, and beside a backend that does nothing, in one run.
 
-gradbus run -n 2 -- python bench/pytorch.py [--rounds 7] [allreduce] [ddp]
+gradbus run -n 2 -- python bench/pytorch.py [--rounds 7] [allreduce] [inference] [ddp]
+
+`inference` times all_reduce_ beside DeepSpeed's operator, which needs DeepSpeed and a C++ compiler.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from contest import name_size, print_heading, print_row
 from torch import nn
 
-import gradbus.torch  # noqa: F401
+from gradbus.torch import all_reduce_
 
 CALLS = {8: 200, 4 << 10: 200, 64 << 10: 100, 1 << 20: 50, 16 << 20: 10, 128 << 20: 3}
 STEPS = {2048: 15, 256: 150}
@@ -26,6 +31,7 @@ BATCH = 32
 ALIGNED_START_BYTES = 1 << 20
 
 Pass = Callable[[], float]
+Reduce = Callable[[torch.Tensor], object]
 
 
 class Nothing(dist.ProcessGroup):
@@ -42,7 +48,7 @@ class Nothing(dist.ProcessGroup):
         return "nothing"
 
 
-def time_allreduce(group: dist.ProcessGroup, size: int) -> float:
+def time_allreduce(group: dist.ProcessGroup, reduce: Reduce, size: int) -> float:
     """The data is written afresh before each call, as a backward pass would."""
     rank, ranks = group.rank(), group.size()
     pattern = (torch.arange(size // 4, dtype=torch.int32) % 1024).float()
@@ -52,7 +58,7 @@ def time_allreduce(group: dist.ProcessGroup, size: int) -> float:
         if size >= ALIGNED_START_BYTES or left == CALLS[size] - 1:
             dist.barrier(group)
         began = time.perf_counter()
-        dist.all_reduce(data, group=group)
+        reduce(data)
         total += time.perf_counter() - began
     if not torch.equal(data, ranks * pattern + ranks * (ranks - 1) // 2):
         sys.exit(f"a wrong sum at {size} bytes")
@@ -85,22 +91,60 @@ def take_turns(passes: dict[str, Pass], rounds: int) -> dict[str, float]:
     return dict(zip(passes, map(statistics.median, times[1:].T.tolist()), strict=True))
 
 
-def compare_allreduce(groups: dict[str, dist.ProcessGroup], rounds: int) -> None:
-    names = ("gradbus", "Gloo")
-    # As in gloo.py, only this thread is pinned.
+@contextlib.contextmanager
+def pinned() -> Iterator[None]:
+    """As in gloo.py, only this thread is."""
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cpus[dist.get_rank() % len(cpus)]})
-    columns = [
-        take_turns({name: partial(time_allreduce, groups[name], size) for name in names}, rounds)
-        for size in CALLS
-    ]
+    yield
     os.sched_setaffinity(0, cpus)
+
+
+def compare_calls(
+    title: str, calls: dict[str, tuple[dist.ProcessGroup, Reduce]], sizes: list[int], rounds: int
+) -> None:
+    """Of two contenders, with ours first."""
+    with pinned():
+        columns = [
+            take_turns(
+                {name: partial(time_allreduce, *call, size) for name, call in calls.items()}, rounds
+            )
+            for size in sizes
+        ]
     if dist.get_rank() == 0:
-        print_heading("all_reduce, microseconds", [name_size(size) for size in CALLS])
-        for name in names:
+        own, peer = calls
+        print_heading(f"{title}, microseconds", [name_size(size) for size in sizes])
+        for name in calls:
             print_row(name, [f"{1e6 * column[name]:.1f}" for column in columns])
-        print_row("Gloo over gradbus", [f"{c['Gloo'] / c['gradbus']:.1f}" for c in columns])
+        print_row(f"{peer} over {own}", [f"{c[peer] / c[own]:.2f}" for c in columns])
         print()
+
+
+def compare_allreduce(groups: dict[str, dist.ProcessGroup], rounds: int) -> None:
+    calls: dict[str, tuple[dist.ProcessGroup, Reduce]] = {
+        name: (groups[name], partial(dist.all_reduce, group=groups[name]))
+        for name in ("gradbus", "Gloo")
+    }
+    compare_calls("all_reduce", calls, list(CALLS), rounds)
+
+
+def compare_inference(_groups: dict[str, dist.ProcessGroup], rounds: int) -> None:
+    if not importlib.util.find_spec("deepspeed"):
+        print("DeepSpeed was not found", file=sys.stderr)
+        return
+    # It names its shared memory after these, and leaves that behind.
+    name = f"gradbus-bench-{os.getppid()}"
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(dist.get_world_size()), MASTER_ADDR=name)
+    builder = importlib.import_module("deepspeed.ops.op_builder.cpu").ShareMemCommBuilder()
+    builder.load(verbose=False).initialize(dist.get_world_size(), dist.get_rank())
+    dist.barrier()
+    for path in Path("/dev/shm").glob(f"deepspeed_*_{name}_*"):
+        path.unlink(missing_ok=True)
+    calls: dict[str, tuple[dist.ProcessGroup, Reduce]] = {
+        "gradbus": (dist.group.WORLD, all_reduce_),
+        "DeepSpeed": (dist.group.WORLD, torch.ops.deepspeed.inference_all_reduce_),
+    }
+    compare_calls("all_reduce_", calls, list(CALLS)[1:-1], rounds)
 
 
 def compare_ddp(groups: dict[str, dist.ProcessGroup], rounds: int) -> None:
@@ -118,7 +162,7 @@ def compare_ddp(groups: dict[str, dist.ProcessGroup], rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"allreduce": compare_allreduce, "ddp": compare_ddp}
+    parts = {"allreduce": compare_allreduce, "inference": compare_inference, "ddp": compare_ddp}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))

@@ -33,9 +33,11 @@ class Rig:
     metrics: str
     daemon_pid: int
 
-    def job(self, size: int, pause_us: int, count: int) -> subprocess.Popen[str]:
+    def job(
+        self, size: int, pause_us: int, count: int, assists: bool = False
+    ) -> subprocess.Popen[str]:
         command = [self.gradbus, "run", "-n", 2, self.program, size, pause_us, count]
-        environment = self.environment | {"GRADBUS_ASSIST": "0"}
+        environment = self.environment | {"GRADBUS_ASSIST": str(int(assists))}
         job = subprocess.Popen(
             list(map(str, command)),
             env=environment,
@@ -136,7 +138,8 @@ def control_seconds(*pids: int) -> float:
 
 
 def effort(rig: Rig, rounds: int) -> None:
-    job = rig.job(64 * KIB, 100_000, 0)
+    """The job fills its record every second, and needs nothing else of the daemon."""
+    job = rig.job(64 * KIB, 300, 0, assists=True)
     with watching(rig) as top:
         time.sleep(2)
         before = control_seconds(top, rig.daemon_pid)

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from cluster import parse_rate, socket_of, start_daemons
+from cluster import GRADBUS_NETWORKS, GRADBUS_PORT, parse_rate, socket_of, start_daemons
 from contest import HERE, Launch, gradbus_flags, print_heading, print_row, run_together
 from network import SCRATCH, Network, isolate
 
@@ -94,7 +94,7 @@ def main() -> None:
     print()
     print_hazards(program, options.rounds)
     print()
-    start_daemons(network, prefix)
+    start_daemons(network, prefix, GRADBUS_PORT, GRADBUS_NETWORKS["trusted"])
     print_overlap(program, network, options.rounds)
 
 

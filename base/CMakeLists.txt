@@ -3,4 +3,8 @@ gradbus_part(base debug_lines.c error.c libraries.c log.c parse.c process.c rang
 target_link_libraries(base PUBLIC Threads::Threads)
 if(GRADBUS_HAS_CUDA)
   target_sources(base PRIVATE driver.c nccl_library.c rebind.c)
+  if(NCCL_INCLUDE_DIR)
+    target_sources(base PRIVATE nccl_functions.c nccl_pair.c)
+    target_include_directories(base SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  endif()
 endif()

@@ -1,53 +1,27 @@
 #include "gpu_worker/nccl_communicators.h"
 
-#include "base/nccl_library.h"
-#include "base/nccl_types.h"
-#include "base/symbol.h"
+#include <stdlib.h>
 
-#define NCCL_FUNCTIONS(X)     \
-    X(ncclAllReduce)          \
-    X(ncclCommAbort)          \
-    X(ncclCommGetAsyncError)  \
-    X(ncclCommInitRankConfig) \
-    X(ncclGetErrorString)     \
-    X(ncclGetLastError)       \
-    X(ncclGetUniqueId)        \
-    X(ncclGroupEnd)           \
-    X(ncclGroupStart)         \
-    X(ncclRecv)               \
-    X(ncclSend)
+#include "base/nccl_functions.h"
+#include "base/nccl_types.h"
+#include "gpu_worker/launcher.h"
 
 _Static_assert(sizeof(ncclUniqueId) == RAIL_ID_BYTES, "it fits");
 
-static struct {
-#define MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
-    NCCL_FUNCTIONS(MEMBER)
-} nccl;
-
-static int check(ncclResult_t result, const char *what) {
-    if (result == ncclSuccess || result == ncclInProgress)
-        return 0;
-    return ERROR(GRADBUS_EDEVICE,
-                 "%s failed: %s: %.200s (NCCL_DEBUG=WARN in the daemon tells more)", what,
-                 nccl.ncclGetErrorString(result), nccl.ncclGetLastError(NULL));
-}
-
-#define NCCL(function, ...) check(nccl.function(__VA_ARGS__), #function)
+struct nccl_rail_call {
+    enum { CALL_SEND, CALL_RECEIVE, CALL_ALLREDUCE } kind;
+    uint32_t rail, node;
+    char *data;
+    uint64_t count;
+    ncclDataType_t dtype;
+    ncclRedOp_t op;
+};
 
 int nccl_communicators_load(void) {
-    static bool is_loaded;
-    if (is_loaded)
-        return 0;
-    struct nccl_library library;
-    int status = nccl_library_open(&library);
-    if (status < 0)
-        return ERROR(status, "GPUs on several nodes need NCCL in the daemon, but %s", error_text());
-    const char *missing = NULL;
-#define FIND(name) nccl.name = (__typeof__(nccl.name))symbol_find(library.handle, #name, &missing);
-    NCCL_FUNCTIONS(FIND)
-    is_loaded = !missing;
-    return missing ? ERROR(GRADBUS_EUNSUPPORTED, "the daemon's %s lacks %s", library.path, missing)
-                   : 0;
+    int status = nccl_functions_load();
+    return status < 0 ? ERROR(status, "GPUs on several nodes need NCCL in the daemon, but %s",
+                              error_text())
+                      : 0;
 }
 
 int nccl_communicators_make_ids(struct notice *notice, uint32_t rails) {
@@ -60,88 +34,131 @@ int nccl_communicators_make_ids(struct notice *notice, uint32_t rails) {
     return status;
 }
 
-void nccl_communicators_begin(struct nccl_communicators *communicators) {
-    communicators->status = check(nccl.ncclGroupStart(), "ncclGroupStart");
-    communicators->is_in_group = communicators->status == 0;
-}
-
-int nccl_communicators_end(struct nccl_communicators *communicators) {
-    ncclResult_t result = communicators->is_in_group ? nccl.ncclGroupEnd() : ncclSuccess;
-    return communicators->status < 0 ? communicators->status : check(result, "ncclGroupEnd");
-}
-
-/* NCCL takes its GPU from the current context. */
-#define ON_RAIL(communicators, rail, function, ...)                                    \
-    do {                                                                               \
-        if ((communicators)->status < 0)                                               \
-            break;                                                                     \
-        GPU_ENTER(entered, (communicators)->devices[rail]->gpu);                       \
-        (communicators)->status = entered < 0 ? entered : NCCL(function, __VA_ARGS__); \
-    } while (0)
-
 int nccl_communicators_build(struct nccl_communicators *communicators, const struct notice *ids,
                              uint32_t nodes, uint32_t own) {
-    ncclConfig_t configs[MAX_RAILS];
-    nccl_communicators_begin(communicators);
     for (uint32_t rail = 0; rail < communicators->rails; rail++) {
-        ncclUniqueId id;
-        memcpy(&id, ids->rail_ids[rail], sizeof id);
-        configs[rail] = (ncclConfig_t)NCCL_CONFIG_INITIALIZER;
-        /* This costs a thread in NCCL for each launch. But a blocking launch that connects to a
-         * dead node never returns, and NCCL forbids an abort while a thread is inside it. */
-        configs[rail].blocking = 0;
-        ON_RAIL(communicators, rail, ncclCommInitRankConfig, &communicators->by_rail[rail],
-                (int)nodes, id, (int)own, &configs[rail]);
+        /* NCCL takes its GPU from the current context. */
+        GPU_ENTER(status, communicators->devices[rail]->gpu);
+        if (status == 0)
+            status =
+                nccl_pair_connect(&communicators->by_rail[rail], ids->rail_ids[rail], nodes, own);
+        if (status < 0)
+            return status;
     }
-    return nccl_communicators_end(communicators);
+    return 0;
+}
+
+/* In one NCCL group, since freeing one's memory may wait for the others' stuck kernels. */
+static void abort_on_all_rails(struct nccl_communicators *communicators,
+                               void (*abort_one)(struct nccl_pair *pair)) {
+    bool is_in_group = nccl.ncclGroupStart() == ncclSuccess;
+    for (uint32_t rail = 0; rail < communicators->rails; rail++)
+        abort_one(&communicators->by_rail[rail]);
+    if (is_in_group)
+        nccl.ncclGroupEnd();
 }
 
 void nccl_communicators_abort(struct nccl_communicators *communicators) {
     if (!communicators->rails)
         return;
-    /* Abort all in one NCCL group: freeing one's memory may wait for the others' stuck kernels. */
+    /* After a fault this fails, and the launch must still end. */
     GPU_ENTER(status, communicators->devices[0]->gpu);
-    nccl_communicators_begin(communicators);
-    for (uint32_t rail = 0; rail < communicators->rails; rail++) {
-        if (status == 0 && communicators->by_rail[rail])
-            nccl.ncclCommAbort(communicators->by_rail[rail]);
-        communicators->by_rail[rail] = NULL;
-    }
-    nccl_communicators_end(communicators);
+    abort_on_all_rails(communicators, nccl_pair_abort_parent);
+    launcher_await(communicators);
+    abort_on_all_rails(communicators, nccl_pair_abort_child);
+    free(communicators->calls);
+    communicators->calls = NULL;
+    communicators->call_capacity = 0;
     communicators->layout = 0;
     communicators->rails = 0;
 }
 
+void nccl_communicators_begin(struct nccl_communicators *communicators) {
+    communicators->call_count = 0;
+    communicators->status = 0;
+}
+
+static void add_call(struct nccl_communicators *communicators, struct nccl_rail_call call) {
+    if (communicators->call_count == communicators->call_capacity) {
+        size_t capacity = 2 * communicators->call_capacity + 1;
+        struct nccl_rail_call *calls = reallocarray(communicators->calls, capacity, sizeof call);
+        if (!calls) {
+            communicators->status = ERROR_NO_MEMORY();
+            return;
+        }
+        communicators->calls = calls;
+        communicators->call_capacity = capacity;
+    }
+    communicators->calls[communicators->call_count++] = call;
+}
+
 void nccl_communicators_send(struct nccl_communicators *communicators, uint32_t rail, uint32_t node,
                              const char *data, uint64_t bytes) {
-    ON_RAIL(communicators, rail, ncclSend, data, bytes, ncclUint8, (int)node,
-            communicators->by_rail[rail], communicators->devices[rail]->network_stream);
+    add_call(communicators, (struct nccl_rail_call){CALL_SEND, rail, node, (char *)data, bytes});
 }
 
 void nccl_communicators_receive(struct nccl_communicators *communicators, uint32_t rail,
                                 uint32_t node, char *data, uint64_t bytes) {
-    ON_RAIL(communicators, rail, ncclRecv, data, bytes, ncclUint8, (int)node,
-            communicators->by_rail[rail], communicators->devices[rail]->network_stream);
+    add_call(communicators, (struct nccl_rail_call){CALL_RECEIVE, rail, node, data, bytes});
 }
 
 void nccl_communicators_allreduce(struct nccl_communicators *communicators, uint32_t rail,
                                   char *data, uint64_t count, uint32_t dtype, uint32_t op) {
-    ON_RAIL(communicators, rail, ncclAllReduce, data, data, count, nccl_dtype(dtype), nccl_op(op),
-            communicators->by_rail[rail], communicators->devices[rail]->network_stream);
+    add_call(communicators, (struct nccl_rail_call){CALL_ALLREDUCE, rail, 0, data, count,
+                                                    nccl_dtype(dtype), nccl_op(op)});
 }
 
-int nccl_communicators_poll(const struct nccl_communicators *communicators) {
-    bool is_ready = true;
+static int call_nccl(const struct nccl_communicators *communicators,
+                     const struct nccl_rail_call *call) {
+    const struct device *device = communicators->devices[call->rail];
+    ncclComm_t comm = communicators->by_rail[call->rail].child;
+    GPU_ENTER(status, device->gpu);
+    if (status < 0)
+        return status;
+    switch (call->kind) {
+    case CALL_SEND:
+        return NCCL(ncclSend, call->data, call->count, ncclUint8, (int)call->node, comm,
+                    device->network_stream);
+    case CALL_RECEIVE:
+        return NCCL(ncclRecv, call->data, call->count, ncclUint8, (int)call->node, comm,
+                    device->network_stream);
+    default:
+        return NCCL(ncclAllReduce, call->data, call->data, call->count, call->dtype, call->op, comm,
+                    device->network_stream);
+    }
+}
+
+/* On the launcher's thread. */
+static int launch_calls(void *argument) {
+    const struct nccl_communicators *communicators = argument;
+    GPU_ENTER(status, communicators->devices[communicators->calls[0].rail]->gpu);
+    if (status == 0)
+        status = nccl_check(nccl.ncclGroupStart(), "ncclGroupStart");
+    if (status < 0)
+        return status;
+    for (size_t index = 0; index < communicators->call_count && status == 0; index++)
+        status = call_nccl(communicators, &communicators->calls[index]);
+    ncclResult_t ended = nccl.ncclGroupEnd();
+    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
+}
+
+int nccl_communicators_end(struct nccl_communicators *communicators) {
+    if (communicators->status < 0 || communicators->call_count == 0)
+        return communicators->status;
+    return launcher_begin(launch_calls, communicators);
+}
+
+int nccl_communicators_poll(struct nccl_communicators *communicators) {
+    int is_ready = launcher_poll(communicators);
+    if (is_ready <= 0)
+        return is_ready;
     for (uint32_t rail = 0; rail < communicators->rails; rail++) {
-        ncclResult_t state = ncclSuccess;
         GPU_ENTER(status, communicators->devices[rail]->gpu);
         if (status == 0)
-            status = NCCL(ncclCommGetAsyncError, communicators->by_rail[rail], &state);
-        if (status == 0)
-            status = check(state, "NCCL");
+            status = nccl_pair_poll(&communicators->by_rail[rail]);
         if (status < 0)
             return status;
-        is_ready &= state == ncclSuccess;
+        is_ready &= status;
     }
     return is_ready;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "base/nccl_pair.h"
 #include "gpu_worker/device.h"
 #include "shm/gpu_mailbox.h"
 
@@ -15,9 +16,11 @@ struct nccl_communicators {
     uint64_t layout; /* a hash of every node's GPUs; 0 while there are no communicators */
     uint32_t rails;
     const struct device *devices[MAX_RAILS];
-    struct ncclComm *by_rail[MAX_RAILS];
-    bool is_in_group;
-    int status; /* the first failure since nccl_communicators_begin */
+    struct nccl_pair by_rail[MAX_RAILS];
+
+    struct nccl_rail_call *calls; /* since nccl_communicators_begin */
+    size_t call_count, call_capacity;
+    int status; /* the first failure among them */
 };
 
 /* Opens the library on first use. */
@@ -29,7 +32,8 @@ int nccl_communicators_build(struct nccl_communicators *communicators, const str
 /* Frees the rails' streams from whatever they are stuck in, without help from another node. */
 void nccl_communicators_abort(struct nccl_communicators *communicators);
 
-/* The calls between these two are launched together on the network streams. Poll afterwards. */
+/* The calls between these two are launched together on the network streams. Poll afterwards,
+ * until that gives 1. */
 void nccl_communicators_begin(struct nccl_communicators *communicators);
 int nccl_communicators_end(struct nccl_communicators *communicators);
 void nccl_communicators_send(struct nccl_communicators *communicators, uint32_t rail, uint32_t node,
@@ -40,4 +44,4 @@ void nccl_communicators_allreduce(struct nccl_communicators *communicators, uint
                                   char *data, uint64_t count, uint32_t dtype, uint32_t op);
 
 /* Returns 1 once all calls have reached the streams, 0 before, or NCCL's asynchronous failure. */
-int nccl_communicators_poll(const struct nccl_communicators *communicators);
+int nccl_communicators_poll(struct nccl_communicators *communicators);

@@ -35,6 +35,6 @@ void nccl_communicators_allreduce(UNUSED struct nccl_communicators *communicator
                                   UNUSED uint32_t rail, UNUSED char *data, UNUSED uint64_t count,
                                   UNUSED uint32_t dtype, UNUSED uint32_t op) {}
 
-int nccl_communicators_poll(UNUSED const struct nccl_communicators *communicators) {
+int nccl_communicators_poll(UNUSED struct nccl_communicators *communicators) {
     return nccl_communicators_load();
 }

@@ -114,9 +114,10 @@ int worker_main(const char *node) {
     /* NCCL refuses two ranks on one GPU of one host, as when several daemons share a machine. */
     if (*node)
         setenv("NCCL_HOSTID", node, 0);
-    /* These may have been meant for a training script. The first would make calls block, and the
-     * second would give every rail the same id. */
+    /* These may have been meant for a training script. The first two would override what
+     * base/nccl_pair.h relies on, and the third would give every rail the same id. */
     unsetenv("NCCL_COMM_BLOCKING");
+    unsetenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
     unsetenv("NCCL_COMM_ID");
     prctl(PR_SET_NAME, "gradbusd-gpu");
     prctl(PR_SET_PDEATHSIG, SIGKILL);

@@ -210,8 +210,6 @@ static void release_resources(struct gate *gate) {
             gpu_block_deinit(&gate->peer_scratch[rank]);
     if (gate->check_stream)
         driver.cuStreamDestroy(gate->check_stream);
-    if (gate->handover)
-        driver.cuEventDestroy(gate->handover);
     if (gate->private_page)
         driver.cuMemFree(gate->private_page);
     if (gate->private_scratch)

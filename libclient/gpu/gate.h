@@ -26,7 +26,6 @@ struct gate {
     struct nccl_communicator *communicator;
     struct segment node_slots;                 /* a second mapping, which is registered */
     CUdeviceptr private_page, private_scratch; /* the latter is 0 until it is needed */
-    CUevent handover;
 };
 
 /* Gives the channel's port a gate, with what both engines need. The GPU's context is current. */

@@ -2,27 +2,10 @@
 
 #include <unistd.h>
 
-#include "base/nccl_library.h"
+#include "base/nccl_functions.h"
+#include "base/nccl_pair.h"
 #include "base/nccl_types.h"
-#include "base/symbol.h"
 #include "base/thread.h"
-
-#define NCCL_FUNCTIONS(X)     \
-    X(ncclAllGather)          \
-    X(ncclAllReduce)          \
-    X(ncclBroadcast)          \
-    X(ncclCommAbort)          \
-    X(ncclCommGetAsyncError)  \
-    X(ncclCommInitRankConfig) \
-    X(ncclGetErrorString)     \
-    X(ncclGetLastError)       \
-    X(ncclGetUniqueId)        \
-    X(ncclGroupEnd)           \
-    X(ncclGroupStart)         \
-    X(ncclRecv)               \
-    X(ncclReduce)             \
-    X(ncclReduceScatter)      \
-    X(ncclSend)
 
 _Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "it fits");
 
@@ -35,16 +18,8 @@ _Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "it fits");
 #define LINKS_CLOSE_NS NS_PER_S
 /* How long a rank that leaves waits for the abort, so that its exit does not run beside that. */
 #define ABORT_NS (3 * NS_PER_S)
-/* NCCL launches on a thread of its own, which the caller waits for without sleeping at first. */
-#define EAGER_NS (500 * NS_PER_US)
-#define LATE_LAUNCH_NS (200 * NS_PER_MS)
 
 enum { POLL_US = 200, CELL_ALIGNMENT = 128 };
-
-static struct {
-#define MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
-    NCCL_FUNCTIONS(MEMBER)
-} nccl;
 
 struct nccl_communicator {
     const struct gpu *gpu;
@@ -56,38 +31,13 @@ struct nccl_communicator {
     _Atomic unsigned references; /* the owner's and the thread's */
     bool is_in_graph;
 
-    pthread_mutex_t lock; /* for the rest, and around NCCL's calls but the abort */
+    pthread_mutex_t lock; /* for the rest, and around NCCL's calls but launches and aborts */
     pthread_cond_t changed;
-    ncclComm_t comm;
+    struct nccl_pair pair;
+    bool is_launching;
+    uint64_t launch_began_ns, launch_timeout_ns;
     bool is_freed, is_aborting;
 };
-
-static int load(void) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static bool is_loaded;
-    pthread_mutex_lock(&lock);
-    struct nccl_library library;
-    int status = is_loaded ? 0 : nccl_library_open(&library);
-    if (status == 0 && !is_loaded) {
-        const char *missing = NULL;
-#define FIND(name) nccl.name = (__typeof__(nccl.name))symbol_find(library.handle, #name, &missing);
-        NCCL_FUNCTIONS(FIND)
-        is_loaded = !missing;
-        if (missing)
-            status = ERROR(GRADBUS_EUNSUPPORTED, "%s lacks %s", library.path, missing);
-    }
-    pthread_mutex_unlock(&lock);
-    return status;
-}
-
-static int check(ncclResult_t result, const char *what) {
-    if (result == ncclSuccess || result == ncclInProgress)
-        return 0;
-    return ERROR(GRADBUS_EDEVICE, "%s failed: %s: %.200s (NCCL_DEBUG=WARN tells more)", what,
-                 nccl.ncclGetErrorString(result), nccl.ncclGetLastError(NULL));
-}
-
-#define NCCL(function, ...) check(nccl.function(__VA_ARGS__), #function)
 
 static bool has_failed(const struct nccl_communicator *communicator) {
     return group_page_has_failed(&communicator->group->group_page);
@@ -105,23 +55,40 @@ static int fail(const struct nccl_communicator *communicator, int status) {
     return read_failure(communicator);
 }
 
-/* Gives 1 if NCCL has nothing in progress. The lock is held. */
-static int poll_state(const struct nccl_communicator *communicator) {
-    ncclResult_t state = ncclSuccess;
-    int status = NCCL(ncclCommGetAsyncError, communicator->comm, &state);
-    if (state == ncclRemoteError || state == ncclSystemError)
-        for (uint64_t began_ns = clock_now_ns();
-             !has_failed(communicator) && clock_now_ns() - began_ns < NAMING_NS;)
-            usleep(POLL_US);
-    if (status == 0)
-        status = check(state, "NCCL");
-    return status < 0 ? status : state == ncclSuccess;
+static int fail_to_connect(uint64_t waited_ns) {
+    return ERROR(GRADBUS_ETIMEOUT,
+                 "NCCL has not connected the ranks in %.3g s (NCCL_DEBUG=INFO tells more)",
+                 ns_to_seconds(waited_ns));
+}
+
+static void await_naming(const struct nccl_communicator *communicator) {
+    for (uint64_t began_ns = clock_now_ns();
+         !has_failed(communicator) && clock_now_ns() - began_ns < NAMING_NS;)
+        usleep(POLL_US);
+}
+
+/* As nccl_pair_poll. The lock is held. */
+static int poll_state(struct nccl_communicator *communicator) {
+    int status = nccl_pair_poll(&communicator->pair);
+    if (status < 0)
+        await_naming(communicator);
+    return status;
+}
+
+/* The thread that launches is inside NCCL, and can check nothing itself. */
+static int check_launch(const struct nccl_communicator *communicator) {
+    uint64_t waited_ns = clock_now_ns() - communicator->launch_began_ns;
+    if (waited_ns >= WATCH_NS)
+        group_watch_daemon(communicator->group);
+    return waited_ns < communicator->launch_timeout_ns ? 0 : fail_to_connect(waited_ns);
 }
 
 static void watch(struct nccl_communicator *communicator) {
     pthread_mutex_lock(&communicator->lock);
     while (!communicator->is_freed && !has_failed(communicator)) {
-        int status = communicator->comm ? poll_state(communicator) : 0;
+        int status = communicator->is_launching    ? check_launch(communicator)
+                     : communicator->pair.is_ready ? poll_state(communicator)
+                                                   : 0;
         struct timespec until = ns_to_timespec(clock_now_ns() + WATCH_NS);
         if (status < 0)
             fail(communicator, status);
@@ -169,8 +136,12 @@ static void watch_and_abort(struct nccl_communicator *communicator) {
     communicator->is_aborting = true;
     pthread_cond_broadcast(&communicator->changed);
     pthread_mutex_unlock(&communicator->lock);
-    if (communicator->comm)
-        nccl.ncclCommAbort(communicator->comm);
+    nccl_pair_abort_parent(&communicator->pair);
+    pthread_mutex_lock(&communicator->lock);
+    while (communicator->is_launching)
+        pthread_cond_wait(&communicator->changed, &communicator->lock);
+    pthread_mutex_unlock(&communicator->lock);
+    nccl_pair_abort_child(&communicator->pair);
 }
 
 static void *run_thread(void *communicator) {
@@ -183,7 +154,9 @@ int nccl_communicator_new(const struct channel *channel, const struct gpu *gpu, 
                           struct nccl_communicator **created) {
     gradbus_group *group = channel->group;
     ncclUniqueId unique = {0};
-    int status = load();
+    int status = nccl_pair_check_environment();
+    if (status == 0)
+        status = nccl_functions_load();
     if (status == 0 && group->rank == 0)
         status = NCCL(ncclGetUniqueId, &unique);
     if (status < 0)
@@ -228,7 +201,7 @@ void nccl_communicator_free(struct nccl_communicator *communicator) {
 }
 
 /* Waits for NCCL, and then for the stream if there is one. The lock is held. */
-static int await(const struct nccl_communicator *communicator, CUstream stream,
+static int await(struct nccl_communicator *communicator, CUstream stream,
                  uint64_t timeout_ns) {
     for (uint64_t began_ns = clock_now_ns(); !has_failed(communicator);) {
         int status = poll_state(communicator);
@@ -242,13 +215,7 @@ static int await(const struct nccl_communicator *communicator, CUstream stream,
             return MIN(status, 0);
         uint64_t waited_ns = clock_now_ns() - began_ns;
         if (waited_ns >= timeout_ns)
-            return ERROR(GRADBUS_ETIMEOUT,
-                         "NCCL has not connected the ranks in %.3g s (NCCL_DEBUG=INFO tells more)",
-                         ns_to_seconds(waited_ns));
-        if (waited_ns < EAGER_NS) {
-            sched_yield();
-            continue;
-        }
+            return fail_to_connect(waited_ns);
         group_watch_daemon(communicator->group);
         group_abort_if_interrupted(communicator->group);
         usleep(POLL_US);
@@ -271,14 +238,10 @@ static int unlock_with(struct nccl_communicator *communicator, int status) {
 
 int nccl_communicator_connect(struct nccl_communicator *communicator, const char *id,
                               uint64_t timeout_ns) {
-    ncclUniqueId unique;
-    memcpy(&unique, id, sizeof unique);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    const gradbus_group *group = communicator->group;
     int status = lock_unless_failed(communicator);
     if (status == 0)
-        status = NCCL(ncclCommInitRankConfig, &communicator->comm, (int)communicator->group->size,
-                      unique, (int)communicator->group->rank, &config);
+        status = nccl_pair_connect(&communicator->pair, id, group->size, group->rank);
     return unlock_with(communicator, status < 0 ? status : await(communicator, NULL, timeout_ns));
 }
 
@@ -296,7 +259,7 @@ static int send_and_receive(const struct nccl_communicator *communicator,
     const enum layout *layout = shapes[descriptor->kind].layout;
     uint64_t cell_bytes = descriptor->count * dtype_size(descriptor->dtype);
     uint32_t own = communicator->group->rank;
-    int status = check(nccl.ncclGroupStart(), "ncclGroupStart");
+    int status = nccl_check(nccl.ncclGroupStart(), "ncclGroupStart");
     if (status < 0)
         return status;
     for (uint32_t peer = 0; peer < communicator->group->size && status == 0; peer++) {
@@ -305,13 +268,13 @@ static int send_and_receive(const struct nccl_communicator *communicator,
         if (shape_uses(descriptor, SEND, own) && shape_uses(descriptor, RECV, peer))
             status =
                 NCCL(ncclSend, call->scratch ? call->scratch + peer * bytes : call->send + from,
-                     bytes, ncclUint8, (int)peer, communicator->comm, stream);
+                     bytes, ncclUint8, (int)peer, communicator->pair.child, stream);
         if (status == 0 && shape_uses(descriptor, RECV, own) && shape_uses(descriptor, SEND, peer))
             status = NCCL(ncclRecv, call->recv + to, bytes, ncclUint8, (int)peer,
-                          communicator->comm, stream);
+                          communicator->pair.child, stream);
     }
     ncclResult_t ended = nccl.ncclGroupEnd();
-    return status < 0 ? status : check(ended, "ncclGroupEnd");
+    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
 }
 
 /* Only an alltoall takes less than whole cells. */
@@ -319,7 +282,7 @@ static int call_nccl(const struct nccl_communicator *communicator, const struct 
                      uint64_t offset, uint64_t bytes, CUstream stream) {
     const struct descriptor *descriptor = &call->descriptor;
     uint64_t count = descriptor->count;
-    ncclComm_t comm = communicator->comm;
+    ncclComm_t comm = communicator->pair.child;
     switch (descriptor->kind) {
     case KIND_ALLREDUCE:
         return NCCL(ncclAllReduce, call->send, call->recv, count, nccl_dtype(descriptor->dtype),
@@ -340,25 +303,24 @@ static int call_nccl(const struct nccl_communicator *communicator, const struct 
     }
 }
 
-/* After a failure, the kernel should still get into the stream before the gate's last. One that
- * takes longer is waiting for a connection, and the abort ends that without a launch. */
-static void await_late_launch(const struct nccl_communicator *communicator) {
-    for (uint64_t began_ns = clock_now_ns(); clock_now_ns() - began_ns < LATE_LAUNCH_NS;
-         usleep(POLL_US)) {
-        ncclResult_t state = ncclSuccess;
-        nccl.ncclCommGetAsyncError(communicator->comm, &state);
-        if (state != ncclInProgress)
-            return;
-    }
-}
-
 static int launch_round(struct nccl_communicator *communicator, const struct nccl_call *call,
                         uint64_t offset, uint64_t bytes, CUstream stream, uint64_t timeout_ns) {
     int status = lock_unless_failed(communicator);
-    if (status == 0)
-        status = call_nccl(communicator, call, offset, bytes, stream);
-    if (status == 0 && (status = await(communicator, NULL, timeout_ns)) < 0)
-        await_late_launch(communicator);
+    if (status < 0)
+        return unlock_with(communicator, status);
+    communicator->is_launching = true;
+    communicator->launch_began_ns = clock_now_ns();
+    communicator->launch_timeout_ns = timeout_ns;
+    pthread_mutex_unlock(&communicator->lock);
+
+    status = call_nccl(communicator, call, offset, bytes, stream);
+
+    pthread_mutex_lock(&communicator->lock);
+    communicator->is_launching = false;
+    if (communicator->is_aborting)
+        pthread_cond_broadcast(&communicator->changed);
+    if (status < 0)
+        await_naming(communicator);
     return unlock_with(communicator, status);
 }
 

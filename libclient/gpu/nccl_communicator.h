@@ -1,7 +1,7 @@
 /* A rank's communicator in the real NCCL, for one channel.
  *
- * It does not block, so a wait for a dead rank ends with the group's failure. It has a thread that
- * watches for NCCL's errors, and aborts it once the group has failed. The thread does nothing else,
+ * It has a thread that watches for NCCL's errors, and aborts it once the group has failed, which
+ * ends any wait for a dead rank. The thread does nothing else,
  * since an abort waits for streams that may be held, and until the graphs that use the communicator
  * are destroyed. In a build without nccl.h, nccl_communicator_off.c implements this. */
 #pragma once
@@ -36,6 +36,6 @@ struct nccl_call {
     bool is_captured;
 };
 
-/* Returns once the call is in the stream, or the group has failed. */
+/* Returns once the call is in the stream, or the group has failed, as a timeout here makes it. */
 int nccl_communicator_launch(struct nccl_communicator *communicator, const struct nccl_call *call,
                              CUstream stream, uint64_t timeout_ns);

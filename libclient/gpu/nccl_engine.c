@@ -24,8 +24,6 @@ int gpu_nccl_open(struct channel *channel, const struct gpu *gpu, char *id) {
                                signals_bytes(group->group_page.size) - sizeof(struct signal_page),
                                &gate->common.node_slots);
     if (status == 0)
-        status = DRIVER(cuEventCreate, &gate->handover, CU_EVENT_DISABLE_TIMING);
-    if (status == 0)
         status = DRIVER(cuMemAlloc, &gate->private_page, GATE_PAGE_BYTES);
     if (status == 0)
         status =
@@ -94,24 +92,12 @@ int nccl_engine_plan(struct gate *gate, const struct collective *collective,
     return 0;
 }
 
-static int hand_over(const struct gate *gate, CUstream from, CUstream to) {
-    int status = DRIVER(cuEventRecord, gate->handover, from);
-    return status < 0 ? status : DRIVER(cuStreamWaitEvent, to, gate->handover, 0);
-}
-
 static int launch_nccl(const struct gate *gate, const struct nccl_call *call, CUstream stream) {
-    /* NCCL launches on another thread, where this name stands for another stream. */
-    bool is_per_thread = stream == CU_STREAM_PER_THREAD;
-    int status = is_per_thread ? hand_over(gate, stream, gate->check_stream) : 0;
-    if (status < 0)
-        return status;
     /* The first use of a route waits for the other ranks. A call that runs has the channel's
      * watchdog for that, and one that is captured has been made by all. */
-    int launched = nccl_communicator_launch(gate->communicator, call,
-                                            is_per_thread ? gate->check_stream : stream,
-                                            call->is_captured ? CAPTURE_NS : UINT64_MAX);
-    status = is_per_thread ? hand_over(gate, gate->check_stream, stream) : 0;
-    return status == 0 && call->is_captured ? launched : status;
+    int status = nccl_communicator_launch(gate->communicator, call, stream,
+                                          call->is_captured ? CAPTURE_NS : UINT64_MAX);
+    return call->is_captured ? status : 0;
 }
 
 int nccl_engine_launch(const struct gate *gate, struct gate_parameters *parameters,

@@ -38,7 +38,8 @@ if(NOT NCCL_INCLUDE_DIR)
 endif()
 
 add_library(ncclsim SHARED nccl/agreement.c nccl/arithmetic.c nccl/clique.c nccl/communication.c
-            nccl/communicator.c nccl/entry.c nccl/group.c nccl/life_cycle.c nccl/operation.c)
+            nccl/communicator.c nccl/entry.c nccl/group.c nccl/life_cycle.c nccl/operation.c
+            nccl/routes.c)
 target_include_directories(ncclsim SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
 # The driver's threads run its code, so it too must outlive dlclose.
 target_link_options(ncclsim PRIVATE LINKER:-z,nodelete

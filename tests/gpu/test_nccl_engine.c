@@ -132,6 +132,9 @@ TEST(where_it_cannot_work_it_says_why_and_the_group_goes_on) {
     group_flags = GRADBUS_JOIN_REPRODUCIBLE;
     require_refusal("01", GRADBUS_EUNSUPPORTED, "because the group is reproducible");
     group_flags = 0;
+    fixture_setenv("NCCL_COMM_BLOCKING", "0");
+    require_refusal("01", GRADBUS_EUNSUPPORTED, "NCCL_COMM_BLOCKING overrides a setting");
+    unsetenv("NCCL_COMM_BLOCKING");
     fixture_need_simulator("make NCCL fail");
     fixture_setenv("CUDASIM_SKIP", "ncclAllReduce");
     require_refusal("01", GRADBUS_EDEVICE, "rank 0: NCCL got a known sum wrong on GPU-");
@@ -349,6 +352,7 @@ static void sum_until_it_fails(struct rank *self) {
 
 TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works) {
     static const char *const faults[] = {"CUDASIM_FAIL=ncclCommInitRankConfig",
+                                         "CUDASIM_FAIL=ncclCommSplit",
                                          "CUDASIM_FAIL=ncclAllReduce:3",
                                          "CUDASIM_FAIL=ncclCommGetAsyncError:300:3"};
     fixture_need_simulator("make NCCL fail");

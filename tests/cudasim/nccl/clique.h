@@ -35,7 +35,8 @@ struct log {
 };
 
 struct member {
-    _Atomic bool is_claimed, has_joined, has_finalised, has_left;
+    _Atomic bool is_claimed, has_joined, has_split, has_finalised, has_left;
+    _Atomic uint64_t routes; /* that it has begun to connect: see routes.c */
     pid_t pid;
     int gpu;
     uint64_t host;

@@ -29,6 +29,7 @@ static void require_state(const struct ncclComm *comm, bool is_allowed) {
     static const char *const names[] = {
         [STATE_DECLARED] = "not ready: the group that initialises it is open",
         [STATE_INITIALISING] = "not ready: it is initialising",
+        [STATE_SPLITTING] = "not ready: it is being split",
         [STATE_LAUNCHING] = "not ready: its last group is in progress",
         [STATE_FINALISING] = "not ready: it is finalising",
         [STATE_FINALISED] = "finalised",
@@ -73,10 +74,26 @@ static bool is_quiescent(const struct ncclComm *comm) {
     return list_is_empty(&comm->operations);
 }
 
+static bool have_all_split(const struct ncclComm *comm) {
+    for (int rank = 0; rank < comm->size; rank++)
+        if (!atomic_load(&comm->clique->members[rank].has_split))
+            return false;
+    return true;
+}
+
+/* NCCL hands out the child even if the split was aborted. */
+static void hand_out_child(struct ncclComm *comm) {
+    if (comm->child_handle)
+        *comm->child_handle = comm->child;
+    comm->child_handle = NULL;
+}
+
 /* Death is seen first, and progress after it: a peer may do its part and then go. */
 static bool waits_for_the_dead(const struct ncclComm *comm) {
     if (comm->state == STATE_INITIALISING)
         return !comm->clique || (clique_is_broken(comm->clique) && !clique_forms(comm->clique));
+    if (comm->state == STATE_SPLITTING)
+        return clique_is_broken(comm->clique) && !have_all_split(comm);
     for (int rank = 0; comm->state == STATE_FINALISING && rank < comm->size; rank++) {
         const struct member *member = &comm->clique->members[rank];
         if (member_is_gone(member) && !atomic_load(&member->has_finalised))
@@ -96,10 +113,13 @@ ncclResult_t communicator_poll(struct ncclComm *comm) {
     if (comm->polls_left > 0)
         comm->polls_left--;
     else if ((comm->state == STATE_INITIALISING && comm->clique && clique_forms(comm->clique)) ||
+             (comm->state == STATE_SPLITTING && have_all_split(comm)) ||
              (comm->state == STATE_LAUNCHING && !comm->deferred))
         comm->state = STATE_READY;
     else if (comm->state == STATE_FINALISING && is_quiescent(comm))
         comm->state = STATE_FINALISED;
+    if (comm->state == STATE_READY)
+        hand_out_child(comm);
     return comm->state == STATE_READY || comm->state == STATE_FINALISED ? ncclSuccess
                                                                         : ncclInProgress;
 }
@@ -115,6 +135,7 @@ ncclResult_t communicator_settle(struct ncclComm *comm) {
 
 void communicator_close(struct ncclComm *comm, enum state state) {
     comm->state = state;
+    hand_out_child(comm);
     if (comm->clique)
         atomic_store(&comm->clique->members[comm->rank].has_left, true);
     communicator_tidy(comm);

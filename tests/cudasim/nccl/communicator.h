@@ -8,6 +8,7 @@ enum state {
     STATE_DECLARED, /* in a group that is still open */
     STATE_INITIALISING,
     STATE_READY,
+    STATE_SPLITTING,
     STATE_LAUNCHING,
     STATE_FINALISING,
     STATE_FINALISED,
@@ -19,7 +20,10 @@ struct ncclComm {
     struct ncclComm *next, *next_declared;
     enum state state;
     ncclResult_t error; /* once set, its operations stand still until it is aborted */
-    bool is_blocking, was_grouped;
+    bool is_blocking, was_grouped, shares_on_split;
+    struct ncclComm *parent, *child;
+    struct ncclComm **child_handle; /* where the child goes once the split has ended */
+    bool is_connecting;             /* a thread waits inside a launch */
     pid_t creator, driver; /* threads: the one that initialised it, and the last to communicate */
     uint64_t rng;
     unsigned polls_left; /* before what is in progress may end */
@@ -38,6 +42,11 @@ extern struct ncclComm *communicators;
 
 static inline bool communicator_is_closed(const struct ncclComm *comm) {
     return comm->state >= STATE_ABORTED;
+}
+
+/* A child has its parent's abort flag. */
+static inline bool communicator_is_aborted(const struct ncclComm *comm) {
+    return comm->state == STATE_ABORTED || (comm->parent && comm->parent->state == STATE_ABORTED);
 }
 
 struct ncclComm *communicator_new(const ncclUniqueId *id, int size, int rank, bool is_blocking);

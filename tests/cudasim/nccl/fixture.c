@@ -33,6 +33,19 @@ ncclResult_t settle(ncclComm_t comm) {
     }
 }
 
+ncclComm_t join_and_split(ncclUniqueId id, int size, int rank, ncclComm_t *parent) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    config.splitShare = 1;
+    ncclCommInitRankConfig(parent, size, id, rank, &config);
+    DONE(settle(*parent));
+    config.blocking = 1;
+    ncclComm_t child;
+    ncclCommSplit(*parent, 0, rank, &child, &config);
+    DONE(settle(*parent));
+    return child;
+}
+
 ncclComm_t alone(bool is_blocking) {
     ncclComm_t comm = join(id_new(), 1, 0, is_blocking);
     DONE(settle(comm));

@@ -15,6 +15,8 @@ ncclUniqueId id_new(void);
 ncclComm_t join(ncclUniqueId id, int size, int rank, bool is_blocking);
 /* Polls until it is no longer in progress. */
 ncclResult_t settle(ncclComm_t comm);
+/* Joins without blocking, and gives the blocking child of a split that shares the abort flag. */
+ncclComm_t join_and_split(ncclUniqueId id, int size, int rank, ncclComm_t *parent);
 /* A ready communicator of one rank. */
 ncclComm_t alone(bool is_blocking);
 /* Two blocking ranks in this process, one on each GPU. Leaves the first GPU current. */

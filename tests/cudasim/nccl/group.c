@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "tests/cudasim/nccl/agreement.h"
+#include "tests/cudasim/nccl/routes.h"
 
 /* With the limit on a rank's lead, this keeps every record that is compared inside its log. */
 enum { MOST_OPERATIONS = LOG_RECORDS / 4 };
@@ -66,7 +67,7 @@ static ncclResult_t initialise(const struct group *group) {
 }
 
 static ncclResult_t launch(struct group *group) {
-    ncclResult_t result = SIM.is_usable() ? ncclSuccess : fail_for_driver();
+    ncclResult_t result = SIM.is_usable() ? routes_connect(&group->operations) : fail_for_driver();
     LIST_FOR_EACH (link, &group->operations) {
         struct ncclComm *comm = OPERATION_AT(link)->comm;
         comm->deferred = NULL;
@@ -153,6 +154,7 @@ static bool is_in_place(const struct operation *operation) {
 ncclResult_t group_add_operation(const struct operation *model) {
     struct group *group = enter();
     admit(group, model->comm, false);
+    CHECK(!model->comm->child, "communication on a communicator that was split is not simulated");
     CHECK(++group->operation_count <= MOST_OPERATIONS,
           "more than %d operations in a group are not simulated", MOST_OPERATIONS);
     CHECK(is_in_place(model) ||

@@ -33,9 +33,35 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     CHECK(rank >= 0 && rank < nranks, "there is no rank %d among %d", rank, nranks);
     CHECK(nranks <= MOST_RANKS, "more than %d ranks are not simulated", MOST_RANKS);
     *comm = communicator_new(&commId, nranks, rank, read_blocking(config));
+    (*comm)->shares_on_split = config && config->splitShare == 1;
     (*comm)->was_grouped = group_is_open();
     check_siblings(*comm);
     return group_add_communicator(*comm);
+}
+
+/* The child takes over the clique, so the parent must never communicate. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm,
+                           ncclConfig_t *config) {
+    ENTRY();
+    *newcomm = NULL;
+    if (!entry.proceeds)
+        return entry.result;
+    communicator_require_ready(comm);
+    CHECK(comm->shares_on_split && !comm->child && !comm->driver && color == 0 &&
+              key == comm->rank && config && !group_is_open(),
+          "only one split of an unused communicator into the same ranks, with splitShare, is "
+          "simulated");
+    struct ncclComm *child = communicator_new(&comm->id, comm->size, key, read_blocking(config));
+    child->context = comm->context;
+    child->parent = comm;
+    child->clique = clique_attach(&comm->id);
+    child->state = STATE_READY;
+    comm->child = child;
+    comm->child_handle = newcomm;
+    comm->state = STATE_SPLITTING;
+    comm->polls_left = communicator_draw_delay(comm);
+    atomic_store(&comm->clique->members[comm->rank].has_split, true);
+    return communicator_settle(comm);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
@@ -85,6 +111,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (!comm)
         return ncclSuccess;
     communicator_require_open(comm);
+    CHECK(!comm->is_connecting, "another thread is inside a call on the communicator");
     group_withdraw(comm);
     communicator_close(comm, STATE_ABORTED);
     return ncclSuccess;

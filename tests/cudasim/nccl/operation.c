@@ -150,7 +150,7 @@ static void finish(struct operation *operation) {
 /* Returns whether anything happened. */
 static bool advance(struct operation *operation) {
     const struct ncclComm *comm = operation->comm;
-    if (comm->state == STATE_ABORTED) {
+    if (communicator_is_aborted(comm)) {
         char *output = locate_side(operation, true);
         if (output)
             memset(output, JUNK, operation->output_bytes);

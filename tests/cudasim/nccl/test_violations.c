@@ -1,4 +1,5 @@
 /* Each misuse of NCCL, beside its legal variant. */
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "tests/cudasim/nccl/fixture.h"
@@ -257,6 +258,33 @@ static void different_orders_outside_a_group(bool is_illegal) {
     launch_on_two(true, !is_illegal);
 }
 
+static void *launch_until_aborted(void *comm) {
+    use(0);
+    YIELDS(ncclInternalError, sum_bytes(comm, 1));
+    return NULL;
+}
+
+/* Rank 1 never launches, so rank 0's launch waits for it. */
+static void abort_beside_a_launch(bool is_illegal) {
+    setenv("CUDASIM_CALLS", "calls", 1);
+    ncclUniqueId ids[2];
+    int rank = spread(2, ids);
+    ncclComm_t parent;
+    ncclComm_t child = join_and_split(ids[0], 2, rank, &parent);
+    if (rank == 0) {
+        pthread_t thread;
+        REQUIRE(pthread_create(&thread, NULL, launch_until_aborted, child) == 0);
+        while (!file_holds("calls", "ncclAllReduce"))
+            usleep(1000);
+        if (!is_illegal) {
+            DONE(ncclCommAbort(parent));
+            pthread_join(thread, NULL);
+        }
+        DONE(ncclCommAbort(child));
+    }
+    gather(2, rank);
+}
+
 static const struct misuse misuses[] = {
     MISUSE(duplicate_gpu, "both on physical GPU 0"),
     MISUSE(duplicate_host_id, "both on physical GPU 0"),
@@ -267,6 +295,7 @@ static const struct misuse misuses[] = {
     MISUSE(call_while_initialising, "it is initialising"),
     MISUSE(call_while_launching, "its last group is in progress"),
     MISUSE(call_after_abort, "ncclAllReduce: the communicator is aborted"),
+    MISUSE(abort_beside_a_launch, "another thread is inside a call"),
     MISUSE(call_after_finalize, "is finalised"),
     MISUSE(call_after_destroy, "is destroyed"),
     MISUSE(initialisation_beside_communication, "and communication share a group"),

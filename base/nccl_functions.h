@@ -1,0 +1,35 @@
+/* The real NCCL's functions, for the GPU worker and the ranks. Only builds with nccl.h have this. */
+#pragma once
+
+#include <nccl.h>
+
+#define NCCL_FUNCTIONS(X)     \
+    X(ncclAllGather)          \
+    X(ncclAllReduce)          \
+    X(ncclBroadcast)          \
+    X(ncclCommAbort)          \
+    X(ncclCommGetAsyncError)  \
+    X(ncclCommInitRankConfig) \
+    X(ncclCommSplit)          \
+    X(ncclGetErrorString)     \
+    X(ncclGetLastError)       \
+    X(ncclGetUniqueId)        \
+    X(ncclGroupEnd)           \
+    X(ncclGroupStart)         \
+    X(ncclRecv)               \
+    X(ncclReduce)             \
+    X(ncclReduceScatter)      \
+    X(ncclSend)
+
+extern struct nccl_functions {
+#define NCCL_MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
+    NCCL_FUNCTIONS(NCCL_MEMBER)
+} nccl;
+
+/* Opens the library on first use. Gives GRADBUS_EUNSUPPORTED if there is none that will do. */
+int nccl_functions_load(void);
+
+/* Gives 0 for ncclInProgress too. */
+int nccl_check(ncclResult_t result, const char *what);
+
+#define NCCL(function, ...) nccl_check(nccl.function(__VA_ARGS__), #function)

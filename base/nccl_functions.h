@@ -1,4 +1,5 @@
-/* The real NCCL's functions, for the GPU worker and the ranks. Only builds with nccl.h have this. */
+/* The real NCCL's functions, for the GPU worker and the ranks. Only builds with nccl.h have this.
+ */
 #pragma once
 
 #include <nccl.h>

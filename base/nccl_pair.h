@@ -4,7 +4,8 @@
  * NCCL starts a thread for each launch on a non-blocking communicator. On a blocking one, a launch
  * that connects to a dead peer never returns, and NCCL forbids an abort while a thread is inside.
  * So a non-blocking parent is split into a blocking child of the same ranks, which takes all
- * launches. With `splitShare` they have one abort flag, so the parent's abort ends the child's waits.
+ * launches. With `splitShare` they have one abort flag, so the parent's abort ends the child's
+ * waits.
  *
  * To end a pair: abort the parent, wait until no thread is launching, and abort the child. Each
  * call needs the GPU's context to be current. */

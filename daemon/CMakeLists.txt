@@ -35,8 +35,8 @@ target_sources(daemon PRIVATE reduce/engine.c reduce/engine_channel.c reduce/eng
 target_sources(daemon PRIVATE gpu/attachment.c gpu/job_gpu.c gpu/pool.c
                gpu/worker_supervisor.c)
 target_sources(daemon PRIVATE internode/envelopes.c internode/group_proxy.c internode/internode.c
-               internode/pipeline.c internode/proxy_channel.c internode/remote_whereabouts.c
-               internode/stall_query.c)
+               internode/lease.c internode/pipeline.c internode/proxy_channel.c
+               internode/remote_whereabouts.c internode/stall_query.c)
 target_sources(daemon PRIVATE bootstrap/join.c bootstrap/join_registry.c
                bootstrap/pair.c bootstrap/quorum.c bootstrap/rendezvous.c bootstrap/shrink.c
                bootstrap/split.c bootstrap/successor.c)

@@ -61,8 +61,8 @@ static void abort_on_all_rails(struct nccl_communicators *communicators,
 void nccl_communicators_abort(struct nccl_communicators *communicators) {
     if (!communicators->rails)
         return;
-    /* After a fault this fails, and the launch must still end. */
     GPU_ENTER(status, communicators->devices[0]->gpu);
+    (void)status; /* after a fault it fails, and the launch must still end */
     abort_on_all_rails(communicators, nccl_pair_abort_parent);
     launcher_await(communicators);
     abort_on_all_rails(communicators, nccl_pair_abort_child);

@@ -37,18 +37,25 @@ struct crowding {
     uint32_t cpu_quota; /* the most that any rank's cgroup allows */
 };
 
+#define LEASES_CLOSED (UINT64_C(1) << 63)
+
 struct group_page_layout {
     _Atomic uint32_t failed_by; /* 0, or 1 + the local rank whose record counts */
     struct crowding crowding;
     _Atomic uint32_t
         gpu_has_failed; /* set by the daemon once the worker is dead; releases the next */
     char gpu_failure[105];
-    _Atomic uint8_t has_failed_everywhere; /* every other node has failed the group, or is lost */
-    _Atomic uint8_t gpu_engine, gpu_engine_reason;       /* the latest choice, for the monitor */
+    _Atomic uint8_t has_failed_everywhere;         /* every other node has said so */
+    _Atomic uint8_t gpu_engine, gpu_engine_reason; /* the latest choice, for the monitor */
+    /* See libclient/gpu/nccl_lease.h. The first two are numbers of this node's requests. */
+    _Alignas(128) _Atomic uint32_t lease_requested;
+    _Atomic uint32_t lease_granted;
+    _Atomic uint64_t
+        leases_given; /* a count, to which a rank adds LEASES_CLOSED before it aborts */
     _Alignas(128) struct local_rank_entry local_ranks[]; /* one per rank, then the daemon's */
 };
 
-_Static_assert(sizeof(struct group_page_layout) == 128, "a new layout needs a new WIRE_VERSION");
+_Static_assert(sizeof(struct group_page_layout) == 256, "a new layout needs a new WIRE_VERSION");
 
 /* Transfers run in a group of their two ranks, or of one that sends to itself. Its channel 2c + s
  * carries what its rank s sends on the parent's channel c. */

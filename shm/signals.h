@@ -35,6 +35,7 @@ struct signal_slot {
     _Atomic uint32_t agreed; /* a tick: all ranks have made the same call */
     _Atomic uint64_t keys[2];
     _Atomic uint32_t aborts; /* 1 once the rank's communicator is about to be aborted */
+    _Atomic uint32_t gpu_clock, lease_end; /* in the units of GATE_CLOCK_SHIFT; 0 for none */
 };
 
 struct signal_page {

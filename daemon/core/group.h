@@ -27,6 +27,8 @@ struct group_events {
     void (*rank_departed)(struct group_subscription *subscription, uint32_t rank);
     /* After each departure, and once after the start, when ranks may have gone already. */
     void (*members_changed)(struct group_subscription *subscription);
+    /* A rank has asked to use a GPU on one of its channels. */
+    void (*gpu_requested)(struct group_subscription *subscription);
     /* A rank of this node has stalled, and other nodes need its report to find a deadlock. */
     void (*wait_reported)(struct group_subscription *subscription,
                           const struct wait_report *report);

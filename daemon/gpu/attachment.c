@@ -114,6 +114,7 @@ int attachment_request(struct member *member, uint32_t index) {
         order->message.channel.avoids_nccl = group->avoids_nccl;
         order->message.channel.placement = *group->placement;
     }
+    GROUP_TELL(group, gpu_requested);
     group_ref(group);
     member->client->is_attaching = true;
     list_append(&member->client->after_departure, &attachment->subscription.link);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "daemon/gpu/attachment.h"
 #include "daemon/internode/group_proxy.h"
+#include "daemon/internode/lease.h"
 #include "daemon/internode/proxy_channel.h"
 #include "daemon/internode/stall_query.h"
 
@@ -49,6 +50,7 @@ static void release_peers(struct internode *internode) {
         cluster_release(&peer->hold);
     loop_timer_stop(&internode->formation);
     loop_timer_stop(&internode->drain);
+    loop_timer_stop(&internode->renewal);
     stall_query_drop(internode);
 }
 
@@ -64,10 +66,12 @@ static void close_internode(struct internode *internode) {
 static void internode_wind_down(struct internode *internode) {
     if (!group_has_failed(internode->group) || list_is_empty(&internode->link))
         return;
-    bool have_all_stopped = true;
-    FOR_EACH_PEER (peer, internode)
+    bool have_all_failed = true, have_all_stopped = true;
+    FOR_EACH_PEER (peer, internode) {
+        have_all_failed &= peer->has_stopped;
         have_all_stopped &= peer->has_stopped || peer->is_lost || !peer->has_opened;
-    if (have_all_stopped)
+    }
+    if (have_all_failed)
         atomic_store_explicit(&internode->group->group_page.shared->has_failed_everywhere, 1,
                               memory_order_release);
     if (internode->proxy && have_all_stopped)
@@ -370,6 +374,10 @@ static void on_members_changed(struct group_subscription *subscription) {
     internode_notice_departure(subscriber_of(subscription));
 }
 
+static void on_gpu_requested(struct group_subscription *subscription) {
+    lease_start(subscriber_of(subscription));
+}
+
 static void on_wait_reported(struct group_subscription *subscription,
                              const struct wait_report *report) {
     struct wait_report_message message = {{MESSAGE_WAIT_REPORT}, *report};
@@ -380,6 +388,7 @@ static const struct group_events events = {
     .started = on_started,
     .abandoned = on_abandoned,
     .members_changed = on_members_changed,
+    .gpu_requested = on_gpu_requested,
     .wait_reported = on_wait_reported,
     .failed = on_failed,
     .freeing = on_freeing,
@@ -415,6 +424,7 @@ int internode_new(struct internodes *internodes, struct group *group,
     internode->placement = placement;
     loop_timer_init(&internode->formation, on_formation_overdue);
     loop_timer_init(&internode->drain, drain);
+    lease_init(internode);
     for (uint32_t node = 0; node < placement.nodes; node++)
         internode->peers[node] = (struct internode_peer){
             internode, nodes[node] ? *nodes[node] : *cluster_self(cluster), .hold.lost = on_lost};

@@ -21,6 +21,7 @@ struct internode_peer {
     bool has_opened, has_stopped, has_left, is_lost;
     bool has_quit;                 /* it has left, and takes no part in a shrink */
     struct split_offer *offers[2]; /* for even and odd splits */
+    uint32_t lease_granted;
     struct remote_query stall_request;
     uint32_t asked_channels;           /* in the last of those */
     struct stall_report *stall_report; /* the last answer */
@@ -47,7 +48,8 @@ struct internode {
     struct placement placement;
     struct group_page world;   /* private, with every node's ranks, to name them */
     struct group_proxy *proxy; /* NULL once it has ended */
-    struct loop_timer formation, drain;
+    struct loop_timer formation, drain, renewal;
+    uint32_t lease_requested; /* of the other nodes */
 
     bool is_draining;
     uint64_t drain_began_ns;

@@ -36,6 +36,9 @@ enum message_type {
     MESSAGE_WHEREABOUTS,
     MESSAGE_WAITS_REQUEST, /* its count is a channel */
     MESSAGE_WAITS,
+    /* Between the nodes of a group. Their count is the request's number. */
+    MESSAGE_LEASE_REQUEST,
+    MESSAGE_LEASE_GRANT,
     MESSAGE_FIRST_OF_ACCUMULATORS = 256, /* see elastic/messages.h */
 };
 

@@ -9,6 +9,7 @@
 #include "daemon/bootstrap/shrink.h"
 #include "daemon/bootstrap/split.h"
 #include "daemon/core/wait_reports.h"
+#include "daemon/internode/lease.h"
 #include "daemon/internode/remote_whereabouts.h"
 #include "daemon/internode/stall_query.h"
 #include "daemon/monitor/stall_report.h"
@@ -85,6 +86,8 @@ static void to_group(struct internode *internode, uint64_t from, struct message 
         wait_reports_take(group, &((struct wait_report_message *)message)->wait_report, false);
     } else if (message->type == MESSAGE_WAITS_REQUEST || message->type == MESSAGE_WAITS) {
         straggler_take_message(internode, node, message, bytes);
+    } else if (message->type == MESSAGE_LEASE_REQUEST || message->type == MESSAGE_LEASE_GRANT) {
+        lease_take_message(peer, message);
     } else if (message->type == MESSAGE_WHEREABOUTS) {
         remote_whereabouts_take_message(peer, message, bytes);
     } else if (message->type == MESSAGE_STALL_REQUEST || message->type == MESSAGE_STALL_REPORT) {

@@ -83,6 +83,12 @@ DEVICE uint32_t replace_zero(uint32_t *word, uint32_t value) {
     return atomicCAS(word, 0, value);
 }
 
+DEVICE uint64_t gpu_time_ns() {
+    uint64_t value;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(value) : : "memory");
+    return value;
+}
+
 /* Between the looks of a thread that waits. */
 DEVICE void relax(uint32_t looks) {
     constexpr uint32_t EAGER_LOOKS = 256, NAP_NS = 500;

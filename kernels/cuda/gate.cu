@@ -31,7 +31,7 @@ GATE_KERNEL(before_nccl) {
 GATE_KERNEL(after_nccl) {
     BLOCK_SHARED gate_block block;
     gate_begin(call, block);
-    exchange_keys(call, block, NCCL_GATE_FINISHED);
+    accept_nccl_result(call, block);
     gate_end(call, block);
 }
 

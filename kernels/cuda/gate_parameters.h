@@ -23,9 +23,14 @@ enum {
     GATE_SLOT_AGREED = 28,
     GATE_SLOT_KEYS = 32,
     GATE_SLOT_ABORTS = 48,
+    GATE_SLOT_CLOCK = 52,
+    GATE_SLOT_LEASE_END = 56,
     GATE_SLOT_BYTES = 64,
     GATE_SLOTS = 1024,
 };
+
+/* The gate's clock is the GPU's nanoseconds, shifted by this and cut to 32 bits. */
+enum { GATE_CLOCK_SHIFT = 20 };
 
 /* An operation's ticks, above its base. `done` and `cancelled` take only the first. */
 enum { GATE_TICK_ARRIVED = 1, GATE_TICK_LEFT = 2 };

@@ -5,9 +5,10 @@
  * again has passed the exchange in between, so every reader has finished with it.
  *
  * Only an abort ends a kernel of NCCL's that waits, and the kernel then goes on with junk, which it
- * also sends to the others. So nobody aborts until the group has failed on every node, and a rank
- * writes a key only if it has not failed on this one. The second key thus says that the result is
- * sound, and a rank that has succeeded knows that its whole node has the result.
+ * also sends to the others. So nobody aborts until the group has failed on its own node, and on
+ * every other has failed or lost its lease (libclient/gpu/nccl_lease.h). A rank writes the second
+ * key only if neither has happened on this one. That key thus says that the result is sound, and a
+ * rank that has succeeded knows that its whole node has the result.
  */
 #pragma once
 
@@ -61,4 +62,19 @@ static DEVICE void admit_nccl(const gate_parameters &call, gate_block &block) {
         if (block.has_given_up)
             await_tick(call.slots + GATE_SLOT_ABORTS, 1);
     });
+}
+
+static DEVICE bool holds_lease(const gate_parameters &call) {
+    uint32_t now = static_cast<uint32_t>(gpu_time_ns() >> GATE_CLOCK_SHIFT) | 1;
+    store_relaxed(call.slots + GATE_SLOT_CLOCK, now);
+    uint32_t end = load_relaxed<uint32_t>(call.slots + GATE_SLOT_LEASE_END);
+    return end && static_cast<int32_t>(end - now) > 0;
+}
+
+static DEVICE void accept_nccl_result(const gate_parameters &call, gate_block &block) {
+    first_threads(1, [&](uint32_t) {
+        if (call.spans_nodes && !block.has_given_up)
+            await_or_give_up(block, [&] { return holds_lease(call); });
+    });
+    exchange_keys(call, block, NCCL_GATE_FINISHED);
 }

@@ -15,7 +15,8 @@ _Static_assert(HAS_OFFSET(ready, GATE_SLOT_READY) && HAS_OFFSET(done, GATE_SLOT_
                    HAS_OFFSET(passed, GATE_SLOT_PASSED) &&
                    HAS_OFFSET(has_overlapped, GATE_SLOT_OVERLAP) &&
                    HAS_OFFSET(agreed, GATE_SLOT_AGREED) && HAS_OFFSET(keys, GATE_SLOT_KEYS) &&
-                   HAS_OFFSET(aborts, GATE_SLOT_ABORTS) &&
+                   HAS_OFFSET(aborts, GATE_SLOT_ABORTS) && HAS_OFFSET(gpu_clock, GATE_SLOT_CLOCK) &&
+                   HAS_OFFSET(lease_end, GATE_SLOT_LEASE_END) &&
                    sizeof(struct signal_slot) == GATE_SLOT_BYTES &&
                    (int)SIGNAL_SLOTS == (int)GATE_SLOTS &&
                    (int)MOST_OFFERING_RANKS == (int)GATE_MOST_RANKS,

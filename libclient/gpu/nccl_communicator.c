@@ -6,16 +6,13 @@
 #include "base/nccl_pair.h"
 #include "base/nccl_types.h"
 #include "base/thread.h"
+#include "libclient/gpu/nccl_lease.h"
 
 _Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "it fits");
 
 #define WATCH_NS (20 * NS_PER_MS)
 /* NCCL may notice a death before the daemon, which can name the rank. It gets this long. */
 #define NAMING_NS NS_PER_S
-/* How long the other nodes get to fail the group. They may first finish what has succeeded here.
- * If this node's daemon is lost, they see its links close, and nobody says when. */
-#define OTHER_NODES_NS (5 * NS_PER_S)
-#define LINKS_CLOSE_NS NS_PER_S
 /* How long a rank that leaves waits for the abort, so that its exit does not run beside that. */
 #define ABORT_NS (3 * NS_PER_S)
 
@@ -30,6 +27,7 @@ struct nccl_communicator {
     pthread_t thread;
     _Atomic unsigned references; /* the owner's and the thread's */
     bool is_in_graph;
+    struct nccl_lease lease; /* the thread's, if the group spans nodes */
 
     pthread_mutex_t lock; /* for the rest, and around NCCL's calls but launches and aborts */
     pthread_cond_t changed;
@@ -86,6 +84,8 @@ static int check_launch(const struct nccl_communicator *communicator) {
 static void watch(struct nccl_communicator *communicator) {
     pthread_mutex_lock(&communicator->lock);
     while (!communicator->is_freed && !has_failed(communicator)) {
+        if (communicator->group->spans_nodes)
+            nccl_lease_renew(&communicator->lease);
         int status = communicator->is_launching    ? check_launch(communicator)
                      : communicator->pair.is_ready ? poll_state(communicator)
                                                    : 0;
@@ -97,19 +97,6 @@ static void watch(struct nccl_communicator *communicator) {
                                    &until);
     }
     pthread_mutex_unlock(&communicator->lock);
-}
-
-/* kernels/cuda/nccl_gate.cuh says why. */
-static void await_other_nodes(const gradbus_group *group) {
-    const struct group_page_layout *page = group->group_page.shared;
-    for (uint64_t began_ns = clock_now_ns();
-         !atomic_load_explicit(&page->has_failed_everywhere, memory_order_acquire);
-         usleep(POLL_US)) {
-        bool is_daemon_gone = atomic_load_explicit(&group->client->connection.loss,
-                                                   memory_order_relaxed) == LOSS_HUNG_UP;
-        if (clock_now_ns() - began_ns >= (is_daemon_gone ? LINKS_CLOSE_NS : OTHER_NODES_NS))
-            return;
-    }
 }
 
 static void unref(struct nccl_communicator *communicator) {
@@ -129,7 +116,7 @@ static void watch_and_abort(struct nccl_communicator *communicator) {
             &(CUstreamCaptureMode){CU_STREAM_CAPTURE_MODE_RELAXED});
     watch(communicator);
     if (communicator->group->spans_nodes && has_failed(communicator))
-        await_other_nodes(communicator->group);
+        nccl_lease_await_other_nodes(&communicator->lease);
     if (has_failed(communicator))
         atomic_store_explicit(communicator->aborts, 1, memory_order_release);
     pthread_mutex_lock(&communicator->lock);
@@ -165,14 +152,17 @@ int nccl_communicator_new(const struct channel *channel, const struct gpu *gpu, 
     struct nccl_communicator *communicator = malloc(sizeof *communicator);
     if (!communicator)
         return ERROR_NO_MEMORY();
+    struct signal_slot *first_slot = channel->streams.signals->slots[group->local_rank];
     *communicator = (struct nccl_communicator){
         .gpu = gpu,
         .group = group,
-        .aborts = &channel->streams.signals->slots[group->local_rank]->aborts,
+        .aborts = &first_slot->aborts,
         .references = 2,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
     };
+    if (group->spans_nodes)
+        nccl_lease_init(&communicator->lease, group->group_page.shared, first_slot);
     status = thread_start(&communicator->thread, "gradbus-nccl", run_thread, communicator);
     if (status < 0)
         free(communicator);
@@ -201,8 +191,7 @@ void nccl_communicator_free(struct nccl_communicator *communicator) {
 }
 
 /* Waits for NCCL, and then for the stream if there is one. The lock is held. */
-static int await(struct nccl_communicator *communicator, CUstream stream,
-                 uint64_t timeout_ns) {
+static int await(struct nccl_communicator *communicator, CUstream stream, uint64_t timeout_ns) {
     for (uint64_t began_ns = clock_now_ns(); !has_failed(communicator);) {
         int status = poll_state(communicator);
         if (status > 0 && stream) {

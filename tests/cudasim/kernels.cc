@@ -9,6 +9,7 @@
 #include "tests/cudasim/kernels.h"
 
 #include <string.h>
+#include <time.h>
 
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cuda/gate_parameters.h"
@@ -107,6 +108,13 @@ static uint32_t replace_zero(uint32_t *word, uint32_t value) {
     __atomic_compare_exchange_n(word_at<uint32_t>(word, true), &seen, value, false,
                                 __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return seen;
+}
+
+/* Not the host's monotonic clock, so that mixing the two up shows. */
+static uint64_t gpu_time_ns() {
+    timespec now{};
+    clock_gettime(CLOCK_REALTIME, &now);
+    return static_cast<uint64_t>(now.tv_sec) * 1000000000 + static_cast<uint64_t>(now.tv_nsec);
 }
 
 static void relax(uint32_t looks) {

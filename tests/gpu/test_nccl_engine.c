@@ -304,8 +304,15 @@ static void abort_before_the_other_node_knows(struct rank *self) {
     if (self->index == 0) {
         OK(gradbus_abort(self->group, "for the test"));
         gate_open(&gate);
-        /* Leaves time for an abort that wrongly does not wait. */
-        usleep(200000);
+        /* Which ends only after the abort. */
+        AWAIT(atomic_load(&slots[0].aborts));
+        shared->counters[DONE]++;
+    } else {
+        /* The junk has ended NCCL's kernel once the gate after it reads the clock. */
+        AWAIT(shared->counters[DONE]);
+        uint32_t clock = slots[0].gpu_clock;
+        AWAIT(slots[0].gpu_clock != clock || slots[1].passed);
+        REQUIRE(!slots[1].passed);
         shared->counters[DONE]++;
     }
     FAILS(gradbus_sync_channel(self->group, NULL), GRADBUS_EABORTED, "for the test");
@@ -317,7 +324,41 @@ TEST(no_junk_from_an_abort_passes_for_a_result_on_another_node) {
     AWAIT(shared->counters[WAITING] == 2);
     nodes_signal(1, SIGSTOP);
     shared->counters[GO] = 1;
-    AWAIT(shared->counters[DONE]);
+    AWAIT(shared->counters[DONE] == 2);
+    nodes_signal(1, SIGCONT);
+    team_finish();
+}
+
+static void sum_while_a_daemon_is_stopped(struct rank *self) {
+    struct rank_gpu rank_gpu = rank_gpu_take(self);
+    struct vector vector = warm_vector(&rank_gpu);
+    const struct signal_slot *slot = self->group->channels[0]->streams.signals->slots[0];
+    struct gate gate = gate_new();
+    vector_upload(&vector, rank_gpu.stream);
+    gate_close(&gate, rank_gpu.stream);
+    OK(vector_sum(self->group, &vector, &rank_gpu.on_stream));
+    vector_download(&vector, rank_gpu.stream);
+    AWAIT(signal_has_reached(&slot[1].agreed, slot[0].ready + 1));
+    shared->counters[WAITING]++;
+    AWAIT(shared->counters[GO]);
+    uint32_t clock = slot->gpu_clock;
+    gate_open(&gate);
+    AWAIT(slot->gpu_clock != clock && !slot->lease_end);
+    REQUIRE(!slot[1].passed);
+    shared->counters[DONE]++;
+    OK(gradbus_sync_channel(self->group, NULL));
+    vector_check(&vector, rank_gpu.stream, self->size);
+}
+
+TEST(a_call_waits_while_a_daemon_is_stopped_for_longer_than_the_lease) {
+    enum { LONGER_THAN_THE_LEASE_S = 4 };
+    start_nodes(2, "nccl");
+    team_start(nodes_place("01"), sum_while_a_daemon_is_stopped);
+    AWAIT(shared->counters[WAITING] == 2);
+    nodes_signal(1, SIGSTOP);
+    sleep(LONGER_THAN_THE_LEASE_S);
+    shared->counters[GO] = 1;
+    AWAIT(shared->counters[DONE] == 2);
     nodes_signal(1, SIGCONT);
     team_finish();
 }
@@ -351,10 +392,9 @@ static void sum_until_it_fails(struct rank *self) {
 }
 
 TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works) {
-    static const char *const faults[] = {"CUDASIM_FAIL=ncclCommInitRankConfig",
-                                         "CUDASIM_FAIL=ncclCommSplit",
-                                         "CUDASIM_FAIL=ncclAllReduce:3",
-                                         "CUDASIM_FAIL=ncclCommGetAsyncError:300:3"};
+    static const char *const faults[] = {
+        "CUDASIM_FAIL=ncclCommInitRankConfig", "CUDASIM_FAIL=ncclCommSplit",
+        "CUDASIM_FAIL=ncclAllReduce:3", "CUDASIM_FAIL=ncclCommGetAsyncError:300:3"};
     fixture_need_simulator("make NCCL fail");
     start_nodes(2, "nccl");
     expect(GRADBUS_EDEVICE, "(NCCL_DEBUG=WARN tells more)");
@@ -433,6 +473,7 @@ int main(int argc, char **argv) {
         GPU_NODES_TEST(a_mismatch_fails_the_group_unless_all_callers_block),
         GPU_NODES_TEST(a_dead_or_late_rank_and_a_dead_node_are_named),
         GPU_NODES_TEST(no_junk_from_an_abort_passes_for_a_result_on_another_node),
+        GPU_NODES_TEST(a_call_waits_while_a_daemon_is_stopped_for_longer_than_the_lease),
         GPU_NODES_TEST(a_rank_may_leave_as_soon_as_its_own_result_is_there),
         GPU_NODES_TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works),
         GPU_NODES_TEST(a_death_ends_the_set_up),

@@ -266,6 +266,7 @@ static void *launch_until_aborted(void *comm) {
 
 /* Rank 1 never launches, so rank 0's launch waits for it. */
 static void abort_beside_a_launch(bool is_illegal) {
+    unlink("calls");
     setenv("CUDASIM_CALLS", "calls", 1);
     ncclUniqueId ids[2];
     int rank = spread(2, ids);

@@ -222,7 +222,9 @@ static void revoke_memory(const struct contributor *contributor) {
 static void evicted(const struct contributor *contributor) {
     const struct trainer *trainer = contributor->owner;
     trace("%s is evicted", contributor->identity.name);
-    CHECK(!trainer->is_asleep || trainer->is_notified || trainer->deferred ||
+    /* A short pause of the daemon counts, though it holds up the copy of a result to a GPU. */
+    bool was_paused = trainer->host->daemon->paused_until_ns + sim.terms.eviction_ns > sim.now_ns;
+    CHECK(!trainer->is_asleep || trainer->is_notified || trainer->deferred || was_paused ||
               trainer->stalled_until_ns > sim.now_ns ||
               !participant_is_current(contributor->participant) ||
               trainer->host->daemon->link->far_end->coordinator.alarm_ns != NEVER_NS,

@@ -298,7 +298,10 @@ static void check_replacement(const struct trainer *trainer, const struct model 
     holding->model = model;
     if (last->version == last->root->version || contains(model, last))
         return;
-    holding->lost_versions = trainer->standing.lost_versions;
+    /* If the common model was replaced while this one was being loaded, the notice is of that. */
+    const struct model *common = find_model(trainer->standing.enrolment.last_seen.position.stamp);
+    if (!common || contains(common, model))
+        holding->lost_versions = trainer->standing.lost_versions;
     CHECK(model->root->is_checkpoint || model->root->adoption <= last->root->adoption,
           "%s has version %" PRIu64 " overwritten by a model that began from nothing", name,
           last->version);

@@ -41,6 +41,12 @@ static json_t *node_key(const struct candidacy *candidacy, bool has_terms, const
     return etcd_encode(key.chars);
 }
 
+static json_t *own_key(const struct candidacy *candidacy) {
+    struct text id = {0};
+    text_append(&id, "/%0*" PRIx64, ID_DIGITS, candidacy->id);
+    return node_key(candidacy, true, id.chars);
+}
+
 static json_t *lease_of(const struct candidacy *candidacy) {
     return json_sprintf("%" PRId64, candidacy->lease);
 }
@@ -112,19 +118,32 @@ static int explain_exclusion(const struct candidacy *candidacy, const json_t *re
 /* Only while no node with other terms is listed. Otherwise one node with a wrong key could win an
  * election, and shut out all the others. */
 static int enter_list(struct candidacy *candidacy) {
-    struct text id = {0};
-    text_append(&id, "/%0*" PRIx64, ID_DIGITS, candidacy->id);
+    if (candidacy->is_listed)
+        return 0;
+    candidacy->may_be_listed = true;
     json_t *request = json_pack(
         "{s:[o, o], s:[o], s:[{s:{s:o, s:o, s:i}}]}", "compare",
         is_absent(node_key(candidacy, false, "/"), node_key(candidacy, true, "/")),
         is_absent(node_key(candidacy, true, "0"), node_key(candidacy, false, "0")), "success",
-        put_under_lease(candidacy, node_key(candidacy, true, id.chars), candidacy->options->node),
-        "failure", "request_range", "key", node_key(candidacy, false, "/"), "range_end",
+        put_under_lease(candidacy, own_key(candidacy), candidacy->options->node), "failure",
+        "request_range", "key", node_key(candidacy, false, "/"), "range_end",
         node_key(candidacy, false, "0"), "limit", 1);
     json_auto_t *reply = NULL;
     int status = etcd_call(candidacy->etcd, "kv/txn", request, &reply);
     candidacy->is_listed = json_is_true(json_object_get(reply, "succeeded"));
     return status < 0 || candidacy->is_listed ? status : explain_exclusion(candidacy, reply);
+}
+
+/* The lease stays, since the elected daemon too may find its name taken. */
+static int leave_list(struct candidacy *candidacy) {
+    if (!candidacy->may_be_listed)
+        return 0;
+    json_auto_t *reply = NULL;
+    int status = etcd_call(candidacy->etcd, "kv/deleterange",
+                           json_pack("{s:o}", "key", own_key(candidacy)), &reply);
+    candidacy->is_listed = false;
+    candidacy->may_be_listed = status < 0;
+    return status;
 }
 
 static char *write_record(const struct candidacy *candidacy, const struct addresses *addresses) {
@@ -175,6 +194,9 @@ static int read_coordinator(struct candidacy *candidacy) {
 }
 
 static int stand(struct candidacy *candidacy, const struct addresses *addresses) {
+    int status = enter_list(candidacy);
+    if (status < 0)
+        return status;
     CLEANUP_FREE char *record = write_record(candidacy, addresses);
     if (!record)
         return ERROR_NO_MEMORY();
@@ -182,7 +204,7 @@ static int stand(struct candidacy *candidacy, const struct addresses *addresses)
                                 is_absent(coordinator_key(candidacy), json_string("")), "success",
                                 put_under_lease(candidacy, coordinator_key(candidacy), record));
     json_auto_t *reply = NULL;
-    int status = etcd_call(candidacy->etcd, "kv/txn", request, &reply);
+    status = etcd_call(candidacy->etcd, "kv/txn", request, &reply);
     return status < 0 ? status : read_coordinator(candidacy);
 }
 
@@ -214,8 +236,8 @@ int candidacy_visit(struct candidacy *candidacy, const struct addresses *address
     struct findings *findings = &candidacy->findings;
     findings->asked_ns = clock_now_ns();
     int status = keep_lease(candidacy);
-    if (status == 0 && !candidacy->is_listed)
-        status = enter_list(candidacy);
+    if (status == 0)
+        status = candidacy->is_name_taken ? leave_list(candidacy) : enter_list(candidacy);
     if (status == 0)
         status = read_coordinator(candidacy);
     if (status == 0 && !findings->elected.revision && addresses)

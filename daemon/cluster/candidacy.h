@@ -28,10 +28,12 @@ struct candidacy {
     uint64_t id;
     uint64_t lease_ns; /* as it is asked for */
     struct text terms; /* what all nodes must agree on: "FINGERPRINT-vVERSION-sealed" */
+    /* Set by the owner. Such a node leaves the list, or the coordinator would wait for it. */
+    bool is_name_taken;
 
     int64_t lease; /* 0 for none */
     uint64_t renewed_ns;
-    bool is_listed;
+    bool is_listed, may_be_listed; /* they differ after a call whose outcome is unknown */
     struct findings findings;
 };
 

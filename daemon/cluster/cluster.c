@@ -37,6 +37,10 @@ static bool is_admitted(struct election_events *events) {
     return CONTAINER_OF(events, struct cluster, election_events)->membership.epoch != 0;
 }
 
+static bool is_name_taken(struct election_events *events) {
+    return CONTAINER_OF(events, struct cluster, election_events)->membership.is_name_taken;
+}
+
 static bool may_stand(struct election_events *events) {
     const struct cluster *cluster = CONTAINER_OF(events, struct cluster, election_events);
     return !cluster->membership.elected.id || cluster->coordinator.is_active;
@@ -57,7 +61,8 @@ static void on_visited(struct election_events *events, const struct findings *fi
 }
 
 static int start_election(struct cluster *cluster, const struct cluster_options *options) {
-    cluster->election_events = (struct election_events){is_admitted, may_stand, on_visited};
+    cluster->election_events =
+        (struct election_events){is_admitted, is_name_taken, may_stand, on_visited};
     int status =
         election_new(options, &cluster->acceptor, &cluster->election_events, &cluster->election);
     cluster->membership.election = cluster->coordinator.election = cluster->election;

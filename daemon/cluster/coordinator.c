@@ -166,6 +166,7 @@ static int clear_name(struct coordinator *coordinator, struct join_frame *join) 
     return 0;
 }
 
+/* Returns GRADBUS_EINVAL only if the name is taken. */
 static int admit(struct coordinator *coordinator, struct link *link, struct join_frame *join) {
     bool trusts_network = join->flags & JOIN_TRUSTS_NETWORK;
     if (trusts_network != coordinator->terms->trusts_network)
@@ -199,8 +200,8 @@ static int admit(struct coordinator *coordinator, struct link *link, struct join
     return 0;
 }
 
-static void refuse(struct link *link, const char *reason) {
-    link_send(link, FRAME_REFUSE, 0, reason, strlen(reason));
+static void refuse(struct link *link, enum refusal refusal, const char *reason) {
+    link_send(link, FRAME_REFUSE, refusal, reason, strlen(reason));
     link_free(&link);
 }
 
@@ -212,11 +213,14 @@ void coordinator_consider(struct coordinator *coordinator, struct link *link,
     coordinator->is_active |=
         !coordinator->election && link->other_id == coordinator->terms->self.id;
     if (!coordinator->is_active || revision > coordinator->mandate.revision) {
-        refuse(link, "it is not the coordinator, or not yet");
-    } else if (admit(coordinator, link, join) < 0) {
+        refuse(link, REFUSAL_OTHER, "it is not the coordinator, or not yet");
+        return;
+    }
+    int status = admit(coordinator, link, join);
+    if (status < 0) {
         log_limited(&coordinator->log_limiter, LOG_WARNING, "refused a node at %s: %s",
                     address_ip_text(&join->node.address).chars, error_text());
-        refuse(link, error_text());
+        refuse(link, status == GRADBUS_EINVAL ? REFUSAL_NAME_TAKEN : REFUSAL_OTHER, error_text());
     }
 }
 

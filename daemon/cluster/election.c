@@ -84,6 +84,7 @@ static void list_own_addresses(const struct election *election, struct addresses
 
 static void begin_visit(struct loop_timer *timer) {
     struct election *election = CONTAINER_OF(timer, struct election, timer);
+    election->candidacy.is_name_taken = election->events->is_name_taken(election->events);
     election->addresses.count = 0;
     if (election->events->may_stand(election->events))
         list_own_addresses(election, &election->addresses);

@@ -10,6 +10,7 @@ struct election;
 
 struct election_events {
     bool (*is_admitted)(struct election_events *events);
+    bool (*is_name_taken)(struct election_events *events);
     /* Whether the daemon follows no other, and so stands for election if etcd names none. */
     bool (*may_stand)(struct election_events *events);
     /* After each visit that succeeds. */

@@ -41,6 +41,12 @@ static void end_admission(struct membership *membership) {
     membership->terms->events->cut_off(membership->terms->events);
 }
 
+static void note_name_taken(struct membership *membership, bool is_taken) {
+    if (membership->election && is_taken != membership->is_name_taken)
+        election_hurry(membership->election);
+    membership->is_name_taken = is_taken;
+}
+
 static void give_up_link(struct membership *membership, int priority, const char *reason) {
     /* An elected coordinator takes an orderly close for a sign of this daemon's death. */
     (membership->election ? link_reset : link_free)(&membership->link);
@@ -132,6 +138,7 @@ static void take_admission(struct membership *membership, const struct frame *fr
 static void on_received(struct link *link, struct frame *frame) {
     struct membership *membership = link->owner;
     struct cluster_events *events = membership->terms->events;
+    note_name_taken(membership, frame->kind == FRAME_REFUSE && frame->epoch == REFUSAL_NAME_TAKEN);
     if (frame->kind == FRAME_MESSAGE) {
         if (membership->epoch && frame->epoch == membership->epoch)
             events->from_coordinator(events, frame + 1, frame->bytes);
@@ -282,6 +289,7 @@ void membership_follow(struct membership *membership, const struct elected *elec
     membership->elected = *elected;
     if (!is_another)
         return;
+    note_name_taken(membership, false);
     membership->candidates = elected->addresses;
     const struct net_address *first = elected->addresses.each;
     text_copy(membership->target.host, address_ip_text(first).chars, HOST_BYTES);
@@ -294,6 +302,7 @@ void membership_follow(struct membership *membership, const struct elected *elec
 void membership_forget_coordinator(struct membership *membership) {
     loop_timer_stop(&membership->retry);
     link_reset(&membership->link);
+    note_name_taken(membership, false);
     membership->elected = (struct elected){0};
     membership->target = (struct host_port){0};
     membership->trouble = (struct text){0};

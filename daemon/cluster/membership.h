@@ -24,6 +24,7 @@ struct membership {
 
     struct election *election; /* set by the owner; NULL with a fixed coordinator */
     struct elected elected;    /* the last that etcd has named */
+    bool is_name_taken;        /* as that coordinator last answered */
 
     /* From the latest admission. */
     uint64_t coordinator_id;

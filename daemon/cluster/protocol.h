@@ -27,6 +27,9 @@ enum frame_kind {
     FRAME_REPORTED, /* to an elected coordinator: the node has sent its joins and accumulators */
 };
 
+/* In a refusal's `epoch`. */
+enum refusal { REFUSAL_OTHER, REFUSAL_NAME_TAKEN };
+
 /* Followed by the payload, padding to FRAME_ALIGNMENT, and the tag. */
 struct frame {
     uint32_t bytes;

@@ -1,7 +1,10 @@
 """A real etcd, of one member."""
 
+import base64
+import json
 import shutil
 import subprocess
+import urllib.request
 
 import pytest
 from tools import environment, wait_for
@@ -34,6 +37,15 @@ class Etcd:
             return "serving " in self.log.read_text()
 
         wait_for(is_serving)
+
+    def listed_names(self):
+        """The nodes that it lists, for an etcd on this machine's loopback."""
+        ends = {"key": b"/gradbus/default/nodes/", "range_end": b"/gradbus/default/nodes0"}
+        request = json.dumps({name: base64.b64encode(key).decode() for name, key in ends.items()})
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{self.url}/v3/kv/range", request.encode()) as reply:
+            entries = json.load(reply).get("kvs", [])
+        return sorted(base64.b64decode(entry["value"]).decode() for entry in entries)
 
     def kill(self):
         self.process.kill()

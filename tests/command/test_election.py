@@ -219,6 +219,30 @@ def test_jobs_go_on_while_etcd_is_down(etcd, start_nodes, folder, scripted_ranks
     members[1].assert_lost_nothing()
 
 
+def test_a_node_whose_name_is_taken_is_listed_only_once_the_name_is_free(
+    etcd, start_nodes, start_node
+):
+    # With this limit no lease runs out, and an admitted node visits etcd only if it has a reason.
+    _, first = start_nodes("ab", limit="1h")
+    second = start_node("b", etcd.flag, ON_LOOPBACK, limit="1h")
+    read_until(second, "the name b is taken")
+    wait_for(lambda: etcd.listed_names() == ["a", "b"])
+    first.terminate()
+    finish(first)
+    admitted(second)
+    wait_for(lambda: etcd.listed_names() == ["a", "b"])
+
+
+def test_a_node_whose_name_is_taken_can_succeed_the_coordinator(etcd, start_nodes, start_node):
+    (first,) = start_nodes("a")
+    second = start_node("a", etcd.flag, ON_LOOPBACK, limit=LIMIT)
+    read_until(second, "the name a is taken")
+    wait_for(lambda: etcd.listed_names() == ["a"])
+    first.kill()
+    assert admitted(second).coordinates
+    wait_for(lambda: etcd.listed_names() == ["a"])
+
+
 def test_two_clusters_share_an_etcd_and_a_node_with_another_key_is_told(
     etcd, start_nodes, start_node, scripted_ranks, folder
 ):

@@ -164,6 +164,51 @@ def test_a_coordinator_that_is_cut_off_with_a_node_commits_nothing_more(machines
     alone.member.assert_lost_nothing()
 
 
+@pytest.mark.parametrize("is_known", [True, False], ids=["known", "unknown"])
+def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
+    network, folder, start_node, is_known
+):
+    etcd = start_on_new_machine(network, folder)
+    *old_side, other = network
+
+    def start_on(machine):
+        machine.node = start_node(machine.name, etcd.flag, before=machine.inside, limit=LIMIT)
+        admitted(machine.node)
+
+    for machine in network if is_known else old_side:
+        start_on(machine)
+    firsts = [Member(folder, index, on.node, on.inside) for index, on in enumerate(old_side)]
+    train_together(firsts)
+    part(old_side, [other, etcd.machine])
+    if is_known:
+        admitted(other.node)
+        read_until(old_side[0].node, "stopped coordinating")
+    else:
+        read_until(old_side[0].node, "cannot use etcd")
+        start_on(other)
+        train_together(firsts)
+        for member in firsts:
+            member.process.send_signal(signal.SIGSTOP)
+    assert other.node.coordinates
+    second = Member(folder, 2, other.node, other.inside)
+    train_together([second])
+    wait_for(lambda: second.version() > firsts[0].version() + 10)
+    assert second.rounds()[-1].model[:2] == [0, 0]
+
+    for machine in [*network, etcd.machine]:
+        machine.heal()
+    for member in firsts:
+        member.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: "does not descend from the others'" in second.log.read_text())
+    since = second.version()
+    wait_for(lambda: all(member.version() > since for member in firsts))
+    assert_one_model(firsts)
+    for member in firsts:
+        versions = [each.version for each in member.rounds()]
+        assert versions == sorted(set(versions))
+        assert all(each.model[2] == 0 for each in member.rounds())
+
+
 def test_a_coordinator_on_the_side_of_etcd_goes_on_and_the_other_side_waits(machines):
     first, *others = machines
     part([first, machines.etcd.machine], others)

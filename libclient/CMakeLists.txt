@@ -1,8 +1,9 @@
 add_library(gradbus SHARED conn/connection.c conn/discovery.c memory/buffers.c)
-target_sources(gradbus PRIVATE core/channel.c core/client.c core/completions.c core/footprints.c
-               core/group.c core/hazards.c core/hold.c core/internode.c core/interruption.c
-               core/progress.c core/replays.c core/responder.c core/sites.c core/sleep.c
-               core/streams.c core/watchdog.c)
+target_sources(gradbus PRIVATE core/channel.c core/channel_failure.c core/client.c
+               core/completions.c core/footprints.c core/gpu_steps.c core/group.c core/hazards.c
+               core/hold.c core/internode.c core/interruption.c core/progress.c core/publishing.c
+               core/replays.c core/responder.c core/sites.c core/sleep.c core/streams.c
+               core/watchdog.c)
 target_sources(gradbus PRIVATE api/about.c api/allocation.c api/batch.c api/client.c
                api/collectives.c api/gpu_engine.c api/gpu_set_up.c api/group.c api/new_group.c
                api/options.c api/request.c api/sync.c api/transfer.c)

@@ -1,6 +1,8 @@
 /* One rank's side of a channel: its queue of collectives, and the steps that take each to its end.
  *
- * Nothing here waits. progress.h does the waiting, and holds the lock around these calls.
+ * publishing.h fills the queue, gpu_steps.h has the steps on a GPU, and channel_failure.h empties
+ * the queue after a failure. None of these waits. progress.h does the waiting, and holds the lock
+ * around their calls.
  */
 #pragma once
 
@@ -112,18 +114,30 @@ static inline bool channel_is_held(const struct channel *channel) {
     return oldest && collective_is_held(oldest);
 }
 
+static inline bool channel_must_hold_stream(const struct channel *channel,
+                                            const struct collective *failed) {
+    return failed->stream.is_holdable && !channel->group->is_failure_known;
+}
+
+/* GCC would merge the files' copies of this, and then call that from a FLATTEN function. */
+__attribute__((always_inline)) static inline void
+channel_bind_own_buffers(struct channel *channel, const struct collective *collective) {
+    for (enum side side = SEND; side < SIDE_COUNT; side++)
+        channel->operation.buffers[side][channel->group->local_rank] = collective->addresses[side];
+}
+
 /* Has the channel wake `dependent` as its collectives before `until` end. `until` is past the
  * oldest collective. */
 void channel_add_dependent(struct channel *channel, const struct channel *dependent,
                            uint64_t until);
-void channel_enqueue(struct channel *channel, struct collective *collective);
 /* For one with a request. From then on this process must drive it. */
 void channel_watch(struct channel *channel, struct collective *collective);
 /* Takes one step. `works` allows copying and arithmetic. False if there was none to take. */
 bool channel_advance(struct channel *channel, bool works);
-/* Once the group or its GPU worker has failed, lets the queued collectives' streams go on, except
- * those that must be held. Returns whether a copy may still be under way. */
-bool channel_release_streams(const struct channel *channel);
-/* Ends the queued collectives with the group's failure. */
-void channel_fail_all(struct channel *channel, bool quarantines);
-bool channel_has_late_workers(const struct channel *channel);
+
+/* Ends the oldest collective, which its owner may free from then on. `cause` is for a failure. */
+void channel_finish(struct channel *channel, int status, const char *cause);
+/* The same for a published one that no worker will touch again. Returns true. */
+bool channel_retire(struct channel *channel, int status, const char *cause);
+COLD bool channel_retire_mismatch(struct channel *channel);
+void channel_explain_mismatch(const struct channel *channel, struct text *text);

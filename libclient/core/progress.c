@@ -4,6 +4,8 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "libclient/core/channel_failure.h"
+#include "libclient/core/publishing.h"
 #include "libclient/core/sleep.h"
 #include "libclient/core/watchdog.h"
 #include "shm/doorbell.h"

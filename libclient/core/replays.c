@@ -1,6 +1,7 @@
 #include "libclient/core/replays.h"
 
 #include "kernels/cuda/gate_parameters.h"
+#include "libclient/core/publishing.h"
 
 static struct signal_slot *own_slots(const struct channel *channel) {
     return channel->streams.signals->slots[channel->group->local_rank];

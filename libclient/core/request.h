@@ -56,6 +56,13 @@ static inline bool collective_has_stream(const struct collective *collective) {
     return collective->descriptor.flags & DESCRIPTOR_STREAM;
 }
 
+/* Whether this process must drive it, though no caller waits. */
+static inline bool collective_is_unattended(const struct collective *collective) {
+    return collective->mode != COLLECTIVE_BLOCKING &&
+           (collective->is_watched ||
+            (collective->descriptor.flags & (DESCRIPTOR_STAGED | DESCRIPTOR_STREAM)));
+}
+
 /* Whether it was waiting for another channel when last looked at. */
 static inline bool collective_is_held(const struct collective *collective) {
     return collective->blockers && collective->blockers->channels;

@@ -1,4 +1,4 @@
-/* What the hosts do about the kernels of gate.pml, as follow_gate in libclient/core/channel.c and
+/* What the hosts do about the kernels of gate.pml, as follow_gate in libclient/core/gpu_steps.c and
  * settle_if_failed do, and what must hold. Each program queues all of its calls at once.
  */
 #define BY_FAULT 1

@@ -1,4 +1,5 @@
-/* A rank: libclient/core/channel.c, libclient/core/progress.c and collective/staging.c.
+/* A rank: channel.c, channel_failure.c, progress.c and publishing.c in libclient/core, and
+ * collective/staging.c.
  *
  * Spins and yields are left out, since a look that finds nothing changes nothing.
  */
@@ -85,7 +86,7 @@ inline publish_waiting() {
     fi
 }
 
-inline retire() {
+inline channel_retire() {
     check_success();
 #if ENGINES || RING_ENTRIES < OPERATIONS
     store(RETIRED(self), sequence + 1);
@@ -110,7 +111,7 @@ inline run_tasks() {
     :: else -> operation_has_done(ROUNDS)
     fi;
     if
-    :: yes -> retire(); yes = true
+    :: yes -> channel_retire(); yes = true
     :: else -> yes = has_moved
     fi;
     has_moved = false

@@ -54,12 +54,17 @@ gradbus_test(unit wire shm)
 set_tests_properties(wire PROPERTIES RUN_SERIAL ON)
 gradbus_test(unit decisions daemon)
 gradbus_test(unit claims collective)
-gradbus_test(system transport transport)
 gradbus_test(unit stream transport)
 gradbus_test(unit peers daemon)
 gradbus_test(unit loop daemon)
 gradbus_test(unit headroom daemon)
 gradbus_test(unit mandate rounds)
+
+add_library(transport_nodes STATIC system/transport_nodes.c)
+target_link_libraries(transport_nodes PUBLIC transport PkgConfig::CMOCKA)
+foreach(name transport transport_loss transport_set_up)
+  gradbus_test(system ${name} transport_nodes)
+endforeach()
 
 add_executable(simulate sim/coordinator.c sim/election.c sim/event_queue.c sim/host.c
                sim/invariants.c sim/main.c sim/network.c sim/trainer.c

@@ -47,6 +47,10 @@ def together(ranks, *lines):
     return ranks
 
 
+def status(daemon, *flags):
+    return run(GRADBUS, "status", *flags, GRADBUS_SOCKET=daemon.socket)
+
+
 def read_status(daemon, command=(GRADBUS,)):
     return json.loads(run(*command, "status", "--json", "--socket", daemon.socket))
 

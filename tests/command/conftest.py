@@ -130,6 +130,11 @@ def start_node(start, folder, key):
 
 
 @pytest.fixture
+def head(start_node):
+    return admitted(start_node("head", "--listen=127.0.0.1:0"))
+
+
+@pytest.fixture
 def network(start, folder, monkeypatch):
     monkeypatch.setenv("PATH", os.environ["PATH"] + ":/usr/sbin:/sbin")
     return Network(start, folder, count=3)

@@ -19,11 +19,10 @@ from tools import (
     admitted,
     enter,
     finish,
-    own_processes,
+    network_sockets,
     read_until,
     run,
     unshare,
-    wait_for,
 )
 
 GREETING_BYTES = 48
@@ -36,11 +35,6 @@ def greeting(version=4):
 
 def proof_header(size=16):
     return struct.pack("<IIQ", size, 1, 0)
-
-
-@pytest.fixture
-def head(start_node):
-    return admitted(start_node("head", "--listen=127.0.0.1:0"))
 
 
 def call(node):
@@ -56,16 +50,6 @@ def read_to_end(connection):
 def stop(node):
     node.terminate()
     return finish(node)
-
-
-def network_sockets(pid):
-    names = [Path(f"/proc/{pid}/net/{kind}") for kind in ("tcp", "tcp6", "udp", "udp6")]
-    rows = [row for name in names if name.exists() for row in name.read_text().splitlines()[1:]]
-    own = set()
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            own.add(str(link.readlink()))
-    return [row for row in rows if f"socket:[{row.split()[9]}]" in own]
 
 
 @pytest.mark.parametrize("loop", ["auto", "epoll"])
@@ -333,184 +317,3 @@ def test_a_port_in_use_is_an_error(start_node, head, key):
     assert "in use" in finish(start_node("a", f"--listen={taken}"), status=1)
     variables = {"GRADBUS_COORDINATOR": taken, "GRADBUS_LISTEN": taken, "GRADBUS_KEY_FILE": key}
     assert f"cannot listen on {taken}" in run(PROBE, status=1, **variables)
-
-
-def test_keygen_makes_a_private_key_and_never_overwrites(key, folder):
-    text = key.read_text()
-    assert re.fullmatch(r"gradbus-key-1:[0-9a-f]{64}\n", text)
-    assert key.stat().st_mode & 0o777 == 0o600
-    assert "exists already" in run(GRADBUS, "keygen", key, status=1)
-    assert key.read_text() == text
-    run(GRADBUS, "keygen", folder / "other")
-    assert (folder / "other").read_text() != text
-    run(GRADBUS, "keygen", status=2)
-
-
-def test_a_key_survives_an_editor(start_node, head, key):
-    key.write_bytes(key.read_bytes().strip() + b" \t\r\n\r\n")
-    admitted(start_node("a", head.join))
-
-
-@pytest.mark.parametrize("mode", [0o640, 0o604, 0o620, 0o602])
-def test_a_key_that_others_can_use_is_refused(start_node, key, mode):
-    key.chmod(mode)
-    assert f"chmod 600 {key}" in finish(start_node("a", "--listen=127.0.0.1:0"), status=1)
-
-
-@pytest.mark.parametrize(
-    ("content", "text"),
-    [
-        ("", "no gradbus key"),
-        ("gradbus-key-2:" + "a" * 64, "upgrade"),
-        ("gradbus-key-1:" + "a" * 62, "damaged"),
-        ("gradbus-key-1:" + "a" * 66, "damaged"),
-        ("gradbus-key-1:" + "a" * 64 + " x", "damaged"),
-    ],
-)
-def test_a_damaged_key_is_refused_without_being_quoted(start_node, key, content, text):
-    key.write_text(content)
-    output = finish(start_node("a", "--listen=127.0.0.1:0"), status=1)
-    assert text in output
-    assert "a" * 16 not in output
-
-
-def test_embedded_daemons_form_a_cluster(start, key, port, folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    monkeypatch.setenv("GRADBUS_JOB", str(folder))
-    monkeypatch.setenv("GRADBUS_COORDINATOR", f"127.0.0.1:{port}")
-    secret = key.read_text().strip()
-    keys = {"a": {"GRADBUS_KEY_FILE": "key"}, "b": {"GRADBUS_KEY": secret}}
-    for name, variables in keys.items():
-        read_until(start(PROBE, "wait", GRADBUS_NODE=name, **variables), "waiting")
-    daemons = own_processes("gradbusd")
-    # The coordinator listens, and has both ends of its own link and one of the other's.
-    wait_for(lambda: sorted(len(network_sockets(pid)) for pid in daemons) == [2, 4])
-    for pid in daemons:
-        assert secret.encode() not in Path(f"/proc/{pid}/environ").read_bytes()
-
-
-def test_embedded_daemons_of_one_machine_need_no_names(start, head, key):
-    variables = {"GRADBUS_COORDINATOR": f"127.0.0.1:{head.port}", "GRADBUS_KEY_FILE": key}
-    ranks = [start(PROBE, "wait", **variables) for _ in range(2)]
-    wait_for(lambda: len(network_sockets(head.pid)) == 5)
-    for rank in ranks:
-        finish(rank)
-    assert "refused" not in read_until(head, "left") + read_until(head, "left")
-
-
-@pytest.mark.parametrize("launcher", [[], [GRADBUS, "run", "-n", 1]], ids=["library", "run"])
-@pytest.mark.parametrize(
-    ("variables", "text"),
-    [
-        ({"GRADBUS_KEY_FILE": ""}, "needs GRADBUS_KEY_FILE or GRADBUS_KEY"),
-        ({"GRADBUS_KEY_FILE": "/absent"}, "cannot open the key file /absent"),
-        ({"GRADBUS_KEY_FILE": "", "GRADBUS_KEY": "secret"}, "GRADBUS_KEY holds no gradbus key"),
-        ({"GRADBUS_KEY": "secret"}, "not both"),
-        ({"GRADBUS_COORDINATOR": "head"}, 'GRADBUS_COORDINATOR is "head"'),
-        ({"GRADBUS_NODE": "a b"}, 'GRADBUS_NODE is "a b"'),
-        ({"GRADBUS_HEARTBEAT_LIMIT": "soon"}, 'GRADBUS_HEARTBEAT_LIMIT is "soon"'),
-    ],
-)
-def test_a_bad_setting_is_the_error_of_connect(key, port, launcher, variables, text):
-    good = {"GRADBUS_COORDINATOR": f"127.0.0.1:{port}", "GRADBUS_KEY_FILE": key}
-    output = run(*launcher, PROBE, status=1, **good | variables)
-    assert re.search(rf"GRADBUS_E\w+: .*{re.escape(text)}", output)
-    assert "secret" not in output
-
-
-def test_local_nodes_get_blocks_of_ranks():
-    names = "RANK GROUP_RANK GROUP_WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GRADBUS_SOCKET"
-    script = " ".join(["echo", *(f"${name}" for name in names.split()), "$GRADBUS_KEY"])
-    output = run(GRADBUS, "run", "-n", 5, "--local-nodes", 3, "sh", "-c", script)
-    rows = sorted(line.split() for line in output.splitlines())
-    assert ["".join(row[:5]) for row in rows] == ["00302", "10312", "21302", "31312", "42301"]
-    assert len({(row[1], row[5]) for row in rows}) == len({row[5] for row in rows}) == 3
-    assert all(len(row) == 6 for row in rows)
-    assert not own_processes("gradbusd")
-
-
-def test_local_nodes_form_a_cluster_and_are_named_when_they_die(start):
-    job = start(GRADBUS, "run", "-n", 3, "--local-nodes", 3, PROBE, "wait")
-    read_until(job, "waiting")
-    wait_for(lambda: len(own_processes("gradbusd")) == 3)
-    daemons = {}
-    for pid in own_processes("gradbusd"):
-        variables = Path(f"/proc/{pid}/environ").read_text()
-        daemons[re.search(r"NCCL_HOSTID=(node\d)", variables)[1]] = pid
-    wait_for(lambda: [len(network_sockets(daemons[f"node{n}"])) for n in range(3)] == [5, 2, 2])
-    os.kill(daemons["node2"], signal.SIGKILL)
-    read_until(job, f"the daemon of node2 (pid {daemons['node2']}) was killed")
-    job.terminate()
-    job.wait(PATIENCE)
-    assert not own_processes("gradbusd")
-
-
-def test_a_restarted_rank_returns_to_its_local_node():
-    script = f'echo "$RANK $GRADBUS_SOCKET"; {PROBE} && [ $TORCHELASTIC_RESTART_COUNT = 1 ]'
-    output = run(GRADBUS, "run", "-n", 2, "--local-nodes", 2, "--restart", "sh", "-c", script)
-    places = re.findall(r"^\d @.*", output, re.MULTILINE)
-    assert (len(places), len(set(places))) == (4, 2)
-
-
-@pytest.mark.parametrize("command", [["run", "-n", 2, "true"], ["bench", "--ranks", 2]])
-def test_more_local_nodes_than_ranks_is_wrong_usage(command):
-    output = run(GRADBUS, command[0], "--local-nodes", 3, *command[1:], status=2)
-    assert "ranks for only 2" in output
-
-
-def test_bench_takes_local_nodes():
-    assert "0 OK" in run(GRADBUS, "bench", "--local-nodes", 1, "-e", 8, "-n", 2)
-
-
-@pytest.fixture
-def job_name(start_daemon, folder, key, port):
-    """The job of rank 0 of 2 on a machine with a given boot id, as a join's timeout tells it."""
-    daemon = start_daemon(f"--listen=127.0.0.1:{port}", "--key-file", key)
-
-    def name_on(machine, variables):
-        variables = variables | {"GRADBUS_COORDINATOR": f"127.0.0.1:{port}"}
-        (folder / "boot_id").write_text(machine)
-        mount = f"mount --bind {folder}/boot_id /proc/sys/kernel/random/boot_id"
-        command = [*unshare("--mount"), "sh", "-c", f"{mount} && {PROBE} who; exit 0"]
-        output = run(*command, GRADBUS_SOCKET=daemon.socket, GRADBUS_TIMEOUT="1ms", **variables)
-        if "mount:" in output:
-            pytest.skip("the boot id cannot be replaced here")
-        return re.search(r'job \("([^"]+)"', output)[1]
-
-    return name_on
-
-
-TORCHRUN = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "head", "MASTER_PORT": 29500}
-OPEN_MPI = {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 2, "PMIX_NAMESPACE": 7}
-MPICH = {"PMI_RANK": 0, "PMI_SIZE": 2}
-
-
-@pytest.mark.parametrize(
-    "variables",
-    [
-        TORCHRUN,
-        TORCHRUN | {"LOCAL_WORLD_SIZE": 1},
-        OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1},
-        MPICH | {"MPI_LOCALNRANKS": 1},
-        {"SLURM_PROCID": 0, "SLURM_NTASKS": 2, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0},
-    ],
-)
-def test_one_launch_has_one_name_on_all_machines(job_name, variables):
-    assert job_name("a", variables) == job_name("b", variables)
-
-
-def test_torchruns_agents_need_not_agree_on_the_restart_count(job_name):
-    launch = TORCHRUN | {"LOCAL_WORLD_SIZE": 1}
-    assert len({job_name("a", launch | {"TORCHELASTIC_RESTART_COUNT": n}) for n in (0, 1)}) == 1
-
-
-@pytest.mark.parametrize(
-    "variables",
-    [
-        TORCHRUN | {"MASTER_ADDR": "127.0.0.1"},
-        TORCHRUN | {"LOCAL_WORLD_SIZE": 2},
-        OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 2},
-    ],
-)
-def test_alike_launches_on_two_machines_are_two_jobs(job_name, variables):
-    assert job_name("a", variables) == job_name("a", variables) != job_name("b", variables)

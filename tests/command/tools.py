@@ -119,6 +119,16 @@ def own_processes(name=None):
     return found
 
 
+def network_sockets(pid):
+    names = [Path(f"/proc/{pid}/net/{kind}") for kind in ("tcp", "tcp6", "udp", "udp6")]
+    rows = [row for name in names if name.exists() for row in name.read_text().splitlines()[1:]]
+    own = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(str(link.readlink()))
+    return [row for row in rows if f"socket:[{row.split()[9]}]" in own]
+
+
 def is_gone(pid):
     try:
         return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()

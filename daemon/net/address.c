@@ -106,15 +106,12 @@ bool address_parse(const char *text, struct net_address *address) {
     return found.count > 0;
 }
 
-static void list_family(const struct ifaddrs *all, int family, struct addresses *found) {
+static void list_family(const struct ifaddrs *all, bool is_ipv4, struct addresses *found) {
     for (const struct ifaddrs *at = all; at && found->count < MOST_ADDRESSES; at = at->ifa_next) {
-        if (!at->ifa_addr || at->ifa_addr->sa_family != family || !(at->ifa_flags & IFF_RUNNING) ||
-            at->ifa_flags & IFF_LOOPBACK)
-            continue;
-        union socket_address name = {.v6 = {0}};
-        memcpy(&name, at->ifa_addr, family == AF_INET ? sizeof name.v4 : sizeof name.v6);
-        if (family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&name.v6.sin6_addr))
-            found->each[found->count++] = from_kernel(&name);
+        struct net_address address;
+        if ((at->ifa_flags & IFF_RUNNING) && !(at->ifa_flags & IFF_LOOPBACK) &&
+            address_of_interface(at, is_ipv4, &address) && !address_needs_scope(&address))
+            found->each[found->count++] = address;
     }
 }
 
@@ -124,9 +121,9 @@ void address_list_machine(const struct net_address *wildcard, struct addresses *
         .v4 = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}});
     struct ifaddrs *all;
     if (getifaddrs(&all) == 0) {
-        list_family(all, AF_INET, found);
+        list_family(all, true, found);
         if (!address_is_ipv4(wildcard))
-            list_family(all, AF_INET6, found);
+            list_family(all, false, found);
         freeifaddrs(all);
     }
     for (uint32_t index = 0; index < found->count; index++)
@@ -143,12 +140,16 @@ bool address_is_loopback(const struct net_address *address) {
                : memcmp(address->ip, &in6addr_loopback, sizeof address->ip) == 0;
 }
 
+bool address_needs_scope(const struct net_address *address) {
+    return address->ip[0] == 0xfe && (address->ip[1] & 0xc0) == 0x80;
+}
+
 bool address_is_private(const struct net_address *address) {
     const uint8_t *ip = address->ip;
     if (address_is_loopback(address))
         return true;
     if (!address_is_ipv4(address))
-        return (ip[0] & 0xfe) == 0xfc || (ip[0] == 0xfe && (ip[1] & 0xc0) == 0x80);
+        return (ip[0] & 0xfe) == 0xfc || address_needs_scope(address);
     ip += IPV4_AT;
     return ip[0] == 10 || (ip[0] == 172 && (ip[1] & 0xf0) == 16) ||
            (ip[0] == 192 && ip[1] == 168) || (ip[0] == 169 && ip[1] == 254) ||
@@ -192,6 +193,16 @@ struct net_address address_of_peer(int fd) {
     union socket_address name = {.v6 = {0}};
     getpeername(fd, &name.any, &(socklen_t){sizeof name});
     return from_kernel(&name);
+}
+
+bool address_of_interface(const struct ifaddrs *interface, bool is_ipv4,
+                          struct net_address *address) {
+    if (!interface->ifa_addr || interface->ifa_addr->sa_family != (is_ipv4 ? AF_INET : AF_INET6))
+        return false;
+    union socket_address name = {.v6 = {0}};
+    memcpy(&name, interface->ifa_addr, is_ipv4 ? sizeof name.v4 : sizeof name.v6);
+    *address = from_kernel(&name);
+    return true;
 }
 
 /* Callers reuse addresses too: one that happened to be given a daemon's port as its own would

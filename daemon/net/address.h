@@ -6,6 +6,8 @@
 
 enum { HOST_BYTES = 256, NODE_NAME_BYTES = 64, MOST_ADDRESSES = 8 };
 
+struct ifaddrs;
+
 /* Daemons send it to each other as it is, in little-endian order. */
 struct net_address {
     uint8_t ip[16]; /* IPv4 is mapped into IPv6 */
@@ -49,6 +51,8 @@ void address_list_machine(const struct net_address *wildcard, struct addresses *
 
 bool address_is_ipv4(const struct net_address *address);
 bool address_is_loopback(const struct net_address *address);
+/* Whether it is one of IPv6's link-local addresses. */
+bool address_needs_scope(const struct net_address *address);
 /* Loopback, or in a range that the Internet does not route. */
 bool address_is_private(const struct net_address *address);
 bool address_is_wildcard(const struct net_address *address);
@@ -59,6 +63,9 @@ struct address_text address_ip_text(const struct net_address *address);
 
 struct net_address address_of_socket(int fd);
 struct net_address address_of_peer(int fd);
+/* False if the entry has no address of that family. */
+bool address_of_interface(const struct ifaddrs *interface, bool is_ipv4,
+                          struct net_address *address);
 /* These return a non-blocking TCP socket or a negative errno. The IPv6 wildcard takes IPv4 too. */
 int address_listen(const struct net_address *address);
 int address_connect(const struct net_address *address);

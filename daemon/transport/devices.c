@@ -10,20 +10,14 @@
 #include "base/environment.h"
 #include "base/parse.h"
 
-enum { IPV4_OFFSET = 12, IPV4_BYTES = 4 };
-
 static bool has_address(const struct ifaddrs *interface, const struct net_address *own) {
-    const struct sockaddr *address = interface->ifa_addr;
-    if (!address || address->sa_family != (address_is_ipv4(own) ? AF_INET : AF_INET6))
+    struct net_address address;
+    if (!address_of_interface(interface, address_is_ipv4(own), &address))
         return false;
-    if (address->sa_family == AF_INET6)
-        return memcmp(&((const struct sockaddr_in6 *)address)->sin6_addr, own->ip,
-                      sizeof own->ip) == 0;
     /* Loopback answers to the whole of its network. */
-    if (address_is_loopback(own))
+    if (address_is_ipv4(own) && address_is_loopback(own))
         return interface->ifa_flags & IFF_LOOPBACK;
-    return memcmp(&((const struct sockaddr_in *)address)->sin_addr, own->ip + IPV4_OFFSET,
-                  IPV4_BYTES) == 0;
+    return address_has_ip_of(&address, own);
 }
 
 static int add_interface(struct devices *devices, const struct net_address *own) {
@@ -122,17 +116,11 @@ int devices_choose_ucx(bool is_trusted, enum ucx_use *use) {
 
 /* False if it has none of the family of `place`, or only one that needs a scope. */
 static bool take_address(const struct ifaddrs *interface, struct net_address *place) {
-    const struct sockaddr *address = interface->ifa_addr;
-    if (!address || address->sa_family != (address_is_ipv4(place) ? AF_INET : AF_INET6))
+    struct net_address address;
+    if (!address_of_interface(interface, address_is_ipv4(place), &address) ||
+        address_needs_scope(&address))
         return false;
-    const struct in6_addr *ipv6 = &((const struct sockaddr_in6 *)address)->sin6_addr;
-    if (address->sa_family == AF_INET)
-        memcpy(place->ip + IPV4_OFFSET, &((const struct sockaddr_in *)address)->sin_addr,
-               IPV4_BYTES);
-    else if (IN6_IS_ADDR_LINKLOCAL(ipv6))
-        return false;
-    else
-        memcpy(place->ip, ipv6, sizeof place->ip);
+    address_take_ip(place, &address);
     return true;
 }
 

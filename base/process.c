@@ -8,11 +8,17 @@
 #include "base/cleanup.h"
 #include "base/text.h"
 
-static bool read_stat(const char *path, struct process *process) {
-    char line[128];
-    CLEANUP_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t bytes = fd < 0 ? 0 : read(fd, line, sizeof line - 1);
+/* The line is empty if it cannot be read. */
+static void read_stat(const char *folder, pid_t id, char *line, size_t capacity) {
+    snprintf(line, capacity, "%s/%d/stat", folder, id);
+    CLEANUP_CLOSE int fd = id > 0 ? open(line, O_RDONLY | O_CLOEXEC) : -1;
+    ssize_t bytes = fd < 0 ? 0 : read(fd, line, capacity - 1);
     line[MAX(bytes, 0)] = '\0';
+}
+
+static bool read_name_and_state(const char *folder, struct process *process) {
+    char line[128];
+    read_stat(folder, process->pid, line, sizeof line);
     /* "PID (NAME) STATE ...", where the name may hold parentheses. */
     const char *name = strchr(line, '(');
     const char *end = strrchr(line, ')');
@@ -28,9 +34,7 @@ static bool read_stat(const char *path, struct process *process) {
 }
 
 void process_look(struct process *process) {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/%d/stat", process->pid);
-    if (process->pid > 0 && read_stat(path, process))
+    if (read_name_and_state("/proc", process))
         return;
     /* /proc may hide other users' processes. */
     bool is_gone = process->pid > 0 && kill(process->pid, 0) < 0 && errno == ESRCH;
@@ -38,10 +42,8 @@ void process_look(struct process *process) {
 }
 
 enum process_state process_state_of_own_thread(pid_t thread) {
-    char path[48];
-    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
-    struct process process = {0};
-    read_stat(path, &process);
+    struct process process = {thread};
+    read_name_and_state("/proc/self/task", &process);
     return process.state;
 }
 
@@ -60,10 +62,7 @@ static int status_from_pidfd(int pidfd) {
 /* Until then it is field 52 of its stat, where a reader who could not trace it finds 0. */
 static int status_from_stat(pid_t pid) {
     char line[1024];
-    snprintf(line, sizeof line, "/proc/%d/stat", pid);
-    CLEANUP_CLOSE int fd = pid > 0 ? open(line, O_RDONLY | O_CLOEXEC) : -1;
-    ssize_t bytes = fd < 0 ? 0 : read(fd, line, sizeof line - 1);
-    line[MAX(bytes, 0)] = '\0';
+    read_stat("/proc", pid, line, sizeof line);
     const char *field = strrchr(line, ')');
     for (int number = 2; field && number < 52; number++)
         field = strchr(field + 1, ' ');

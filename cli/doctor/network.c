@@ -73,12 +73,15 @@ void check_ucx(bool is_trusted) {
     print_remedy("install UCX 1.%d or later (Debian's libucx0)", LEAST_UCX_MINOR);
 }
 
-/* Returns an errno. */
-static int try_connect(const struct net_address *address) {
-    CLEANUP_CLOSE int fd = address_connect(address);
-    int number = fd < 0 ? -fd : ETIMEDOUT;
-    if (fd >= 0 && poll(&(struct pollfd){fd, POLLOUT}, 1, CONNECT_MS) == 1)
-        getsockopt(fd, SOL_SOCKET, SO_ERROR, &number, &(socklen_t){sizeof number});
+/* Returns 0 once an address has taken a connection, or else the last one's errno. */
+static int try_each(const struct addresses *found) {
+    int number = ENOENT;
+    for (uint32_t index = 0; number && index < found->count; index++) {
+        CLEANUP_CLOSE int fd = address_connect(&found->each[index]);
+        number = fd < 0 ? -fd : ETIMEDOUT;
+        if (fd >= 0 && poll(&(struct pollfd){fd, POLLOUT}, 1, CONNECT_MS) == 1)
+            getsockopt(fd, SOL_SOCKET, SO_ERROR, &number, &(socklen_t){sizeof number});
+    }
     return number;
 }
 
@@ -100,9 +103,7 @@ static void check_named_coordinator(const char *named) {
             "keygen'");
         return;
     }
-    int number = ENOENT;
-    for (uint32_t index = 0; number && index < found.count; index++)
-        number = try_connect(&found.each[index]);
+    int number = try_each(&found);
     print_finding(number ? HEALTH_WARN : HEALTH_OK, "coordinator", "%s: %s", named,
                   number ? strerror(number) : "it takes connections");
     print_remedy("a job's own coordinator listens only while the job runs; otherwise check the "
@@ -117,9 +118,7 @@ static int try_etcd(char *urls, int *members, struct text *causes) {
         struct addresses found;
         host_port_parse("", strrchr(url, '/') + 1, 1, &place);
         host_port_resolve(&place, &found);
-        int number = ENOENT;
-        for (uint32_t index = 0; number && index < found.count; index++)
-            number = try_connect(&found.each[index]);
+        int number = try_each(&found);
         if (number)
             text_append(causes, "%s%s: %s", failures++ ? "; " : "", url,
                         found.error ? gai_strerror(found.error) : strerror(number));

@@ -183,7 +183,7 @@ struct wire_reply member_reply(const struct member *member) {
     reply.group.member = member->id;
     reply.group.rank = member->rank;
     reply.group.size = group->size;
-    reply.group.local_rank = group->placement ? (uint32_t)(member - group->members) : 0;
+    reply.group.local_rank = group->placement ? member_local_rank(member) : 0;
     reply.group.local_ranks = group->placement ? group->group_page.size : 0;
     reply.group.options = group->options;
     reply.group.shares_process = group->shares_process;
@@ -202,7 +202,7 @@ struct member *member_find(const struct client *client, uint32_t id) {
 void member_depart(struct member *member, const char *fate) {
     struct group *group = member->group;
     pairs_depart(member, fate);
-    fail_for_departure(group, (uint32_t)(member - group->members), fate);
+    fail_for_departure(group, member_local_rank(member), fate);
     member->client->group_count--;
     member->client = NULL;
     list_remove(&member->link);

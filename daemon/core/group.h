@@ -105,6 +105,10 @@ struct member *member_find(const struct client *client, uint32_t id);
 /* `fate` completes "rank 2 (pid 8113) ...". */
 void member_depart(struct member *member, const char *fate);
 
+static inline uint32_t member_local_rank(const struct member *member) {
+    return (uint32_t)(member - member->group->members);
+}
+
 static inline bool group_has_failed(const struct group *group) {
     return atomic_load_explicit(&group->has_failed, memory_order_seq_cst);
 }

@@ -104,7 +104,7 @@ int inquiry_locate(struct member *member, const struct locate *locate) {
     if (locate->channel >= MAX_CHANNELS || !group->channels[locate->channel] ||
         inquired.count != locate->count)
         return ERROR(GRADBUS_EPROTOCOL, "it asked about a channel or rank that is not there");
-    struct asker asker = {(uint32_t)(member - group->members), locate->channel, locate->serial};
+    struct asker asker = {member_local_rank(member), locate->channel, locate->serial};
     inquiry_begin(group, &inquired, answer, &asker, sizeof asker);
     return 0;
 }

@@ -8,10 +8,6 @@ struct unfinished {
     bool awaits_gpu;
 };
 
-static uint32_t local_rank_of(const struct member *member) {
-    return (uint32_t)(member - member->group->members);
-}
-
 static void examine(const struct channel *channel, uint32_t local_rank, struct unfinished *found) {
     uint64_t oldest = ring_retired(&channel->map, local_rank);
     const struct ring_entry *entry = ring_entry(&channel->map, local_rank, oldest);
@@ -34,7 +30,7 @@ static struct unfinished find_unfinished(const struct client *client) {
     LIST_FOR_EACH_OF (struct member, member, &client->members)
         for (uint32_t index = 0; !group_has_failed(member->group) && index < MAX_CHANNELS; index++)
             if (member->group->channels[index])
-                examine(member->group->channels[index], local_rank_of(member), &found);
+                examine(member->group->channels[index], member_local_rank(member), &found);
     return found;
 }
 
@@ -60,7 +56,7 @@ struct last_call whereabouts_last_call(const struct client *client) {
         for (uint32_t index = 0; index < MAX_CHANNELS; index++)
             if (member->group->channels[index])
                 last_call_consider(&last, &member->group->channels[index]->map,
-                                   local_rank_of(member));
+                                   member_local_rank(member));
     return last;
 }
 

@@ -101,6 +101,10 @@ static inline struct collective *channel_oldest(const struct channel *channel) {
                : CONTAINER_OF(channel->queue.next, struct collective, link);
 }
 
+static inline struct ring *channel_own_ring(const struct channel *channel) {
+    return &channel->map.page->rings[channel->group->local_rank];
+}
+
 static inline bool channel_has_unpublished(const struct channel *channel) {
     return channel->unpublished != &channel->queue;
 }

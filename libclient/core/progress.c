@@ -141,7 +141,7 @@ static bool must_go_on(const struct channel *channel, const struct goal *goal) {
 }
 
 static void mark_blocked(const struct channel *channel) {
-    struct ring *ring = &channel->map.page->rings[channel->group->local_rank];
+    struct ring *ring = channel_own_ring(channel);
     uint64_t number = sequence_number(channel->operation.sequence);
     if (atomic_load_explicit(&ring->blocked, memory_order_relaxed) == number)
         return;
@@ -323,7 +323,7 @@ void progress_submit(struct channel *channel, struct collective *collective) {
 
 void progress_wait_until(struct channel *channel, uint64_t until, uint64_t timeout_ns) {
     lock(channel);
-    _Atomic uint64_t *attended = &channel->map.page->rings[channel->group->local_rank].attended;
+    _Atomic uint64_t *attended = &channel_own_ring(channel)->attended;
     if (channel->group->assists &&
         atomic_load_explicit(attended, memory_order_relaxed) < sequence_number(until - 1))
         atomic_store_explicit(attended, sequence_number(until - 1), memory_order_relaxed);

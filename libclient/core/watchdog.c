@@ -18,10 +18,6 @@
 #define TELL_OVERLAP_NS (100 * NS_PER_MS)
 #define TELL_WAIT_NS NS_PER_S
 
-static struct ring *own_ring(const struct channel *channel) {
-    return &channel->map.page->rings[channel->group->local_rank];
-}
-
 static void tell(const struct channel *channel, struct wait_report wait_report) {
     const gradbus_group *group = channel->group;
     struct wire_request request = {.type = WIRE_WAIT_REPORT, .member = group->member, .text = ""};
@@ -60,7 +56,7 @@ static void watch_blocker(struct channel *channel, uint64_t timeout_ns) {
     if (timeout_ns < atomic_load_explicit(&blocker->borrowed_timeout_ns, memory_order_relaxed))
         atomic_store_explicit(&blocker->borrowed_timeout_ns, timeout_ns, memory_order_relaxed);
     struct stall_clock *stall = &channel->stall;
-    struct ring *ring = own_ring(channel);
+    struct ring *ring = channel_own_ring(channel);
     atomic_store_explicit(&ring->held, sequence_number(channel->operation.sequence),
                           memory_order_relaxed);
     atomic_store_explicit(&ring->held_progress, stall->fingerprint, memory_order_relaxed);
@@ -101,7 +97,7 @@ static struct locate choose_located(const struct channel *channel, const struct 
 }
 
 static bool has_location(const struct channel *channel) {
-    return atomic_load_explicit(&own_ring(channel)->located, memory_order_acquire) ==
+    return atomic_load_explicit(&channel_own_ring(channel)->located, memory_order_acquire) ==
            channel->last_locate;
 }
 
@@ -224,7 +220,7 @@ void watchdog_look(struct channel *channel, const struct goal *goal, bool waits)
     timeout_ns = goal ? MIN(timeout_ns, goal->timeout_ns) : timeout_ns;
     const struct goal *awaited = waits && !thread_is_ours() ? goal : NULL;
     if (awaited)
-        atomic_store_explicit(&own_ring(channel)->awaited,
+        atomic_store_explicit(&channel_own_ring(channel)->awaited,
                               sequence_number(channel->operation.sequence), memory_order_relaxed);
     if (awaited && !stall->has_told_wait && stall->waited_ns >= TELL_WAIT_NS) {
         stall->has_told_wait = true;

@@ -13,15 +13,15 @@ struct choice {
 };
 
 /* Takes the call's place in the channel. Gives that as *position. */
-static int match_without_data(const struct collective *collective, enum gpu_engine engine,
-                              enum call_purpose purpose, uint64_t *position) {
+static int match_without_data(const struct collective *collective, enum call_purpose purpose,
+                              uint64_t *position) {
     struct collective match = {.channel = collective->channel,
                                .mode = COLLECTIVE_BLOCKING,
                                .descriptor = collective->descriptor,
                                .timeout_ns = collective->timeout_ns,
                                .site = collective->site};
     match.descriptor.flags = 0;
-    match.descriptor.engine = (uint8_t)engine;
+    match.descriptor.engine = (uint8_t)match.channel->group->client->settings.gpu_engine;
     match.descriptor.purpose = (uint8_t)purpose;
     progress_submit(match.channel, &match);
     *position = sequence_number(match.sequence);
@@ -193,12 +193,14 @@ static int choose_alone(struct channel *channel) {
     return 0;
 }
 
-static int ensure_engine(struct set_up *set_up, const struct collective *collective) {
+static int match_and_choose(struct set_up *set_up, const struct collective *collective,
+                            enum call_purpose purpose, uint64_t *position) {
     struct channel *channel = set_up->channel;
+    int status = match_without_data(collective, purpose, position);
+    if (status < 0 || channel->has_engine)
+        return status;
     struct choice choice;
-    if (channel->has_engine)
-        return 0;
-    int status = choose_together(set_up, channel->group->client->settings.gpu_engine, &choice);
+    status = choose_together(set_up, channel->group->client->settings.gpu_engine, &choice);
     if (status < 0)
         return group_explain(channel->group, shapes[collective->descriptor.kind].name, status);
     adopt(channel, set_up->gpu, choice);
@@ -221,10 +223,7 @@ static int set_engine_up(const struct collective *collective, struct gpu_locatio
         return status;
     CLEANUP_SET_UP struct set_up set_up = set_up_for(collective, location->gpu);
     uint64_t position;
-    status = match_without_data(collective, channel->group->client->settings.gpu_engine,
-                                PURPOSE_SET_UP, &position);
-    if (status == 0)
-        status = ensure_engine(&set_up, collective);
+    status = match_and_choose(&set_up, collective, PURPOSE_SET_UP, &position);
     if (status < 0)
         location->refusal = REFUSAL_NONE;
     return status;
@@ -323,10 +322,7 @@ static int capture(struct collective *collective, const gradbus_call *call,
     location->refusal = REFUSAL_NONE;
     CLEANUP_SET_UP struct set_up set_up = set_up_for(collective, location->gpu);
     uint64_t position;
-    status = match_without_data(collective, channel->group->client->settings.gpu_engine,
-                                PURPOSE_CAPTURE, &position);
-    if (status == 0)
-        status = ensure_engine(&set_up, collective);
+    status = match_and_choose(&set_up, collective, PURPOSE_CAPTURE, &position);
     if (status < 0)
         return status;
     status = check_capturable(collective);

@@ -32,14 +32,6 @@ void call_site_append(struct site_text site, struct text *text) {
         text_append(text, " at %.*s", SITE_BYTES - 1, site.chars);
 }
 
-void call_describe(const struct channel_map *map, uint32_t local_rank, uint64_t sequence,
-                   struct text *text) {
-    struct descriptor call;
-    ring_entry_copy(ring_entry(map, local_rank, sequence), &call);
-    match_name_operation(map, sequence, call.kind, text);
-    call_site_append(call_site_of(map, local_rank, sequence), text);
-}
-
 void last_call_consider(struct last_call *last, const struct channel_map *map,
                         uint32_t local_rank) {
     uint64_t retired = ring_retired(map, local_rank);
@@ -56,7 +48,10 @@ void last_call_describe(const struct last_call *last, const char *words, struct 
     if (!last->map)
         return;
     text_append(text, "%s", words);
-    call_describe(last->map, last->local_rank, last->sequence, text);
+    struct descriptor call;
+    ring_entry_copy(ring_entry(last->map, last->local_rank, last->sequence), &call);
+    match_name_operation(last->map, last->sequence, call.kind, text);
+    call_site_append(call_site_of(last->map, last->local_rank, last->sequence), text);
 }
 
 static void add_ranks(struct waiters *waiters, struct site_text site,

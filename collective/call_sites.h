@@ -15,10 +15,6 @@ struct site_text call_site_of(const struct channel_map *map, uint32_t local_rank
 /* Appends " at train.py:88", or nothing. */
 void call_site_append(struct site_text site, struct text *text);
 
-/* Appends `allreduce #411 on group "train" at train.py:88`, for one that the rank has published. */
-void call_describe(const struct channel_map *map, uint32_t local_rank, uint64_t sequence,
-                   struct text *text);
-
 /* The latest call that a process has published on any of the channels considered. Starts zeroed. */
 struct last_call {
     const struct channel_map *map; /* NULL if there is none */
@@ -27,7 +23,7 @@ struct last_call {
 };
 
 void last_call_consider(struct last_call *last, const struct channel_map *map, uint32_t local_rank);
-/* Appends the words and the call, or nothing. */
+/* Appends the words and `allreduce #411 on group "train" at train.py:88`, or nothing. */
 void last_call_describe(const struct last_call *last, const char *words, struct text *text);
 
 /* The ranks that wait for an operation, by their sites. Only the first few sites are kept. It

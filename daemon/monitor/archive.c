@@ -48,14 +48,11 @@ static void remove_unless_kept(struct archive *archive, int folder, const char *
 
 /* NULL if memory is short. */
 static json_t *list_kept(const struct monitor *monitor) {
-    json_t *kept = json_object();
-    LIST_FOR_EACH_OF (struct job_history, history, &monitor->histories) {
-        if (json_object_set_new_nocheck(kept, history->file, json_null()) < 0) {
-            json_decref(kept);
+    json_auto_t *kept = json_object();
+    LIST_FOR_EACH_OF (struct job_history, history, &monitor->histories)
+        if (json_object_set_new_nocheck(kept, history->file, json_null()) < 0)
             return NULL;
-        }
-    }
-    return kept;
+    return json_incref(kept);
 }
 
 static FILE *open_file(int folder, const char *name, int flags, const char *mode) {
@@ -68,12 +65,11 @@ static FILE *open_file(int folder, const char *name, int flags, const char *mode
 
 static bool write_line(struct archive *archive, bool is_whole, FILE *file) {
     archive->context.wants_records = is_whole;
-    json_t *line = json_pack("{s:i, s:o, s:o}", "version", STATUS_REPORT_VERSION, "bytes",
-                             json_of_count(job_history_bytes(archive->writing)), "job",
-                             status_report_describe_ended(archive->writing, &archive->context));
-    bool is_written = line && json_dumpf(line, file, JSON_COMPACT) == 0 && fputc('\n', file) >= 0;
-    json_decref(line);
-    return is_written;
+    json_auto_t *line =
+        json_pack("{s:i, s:o, s:o}", "version", STATUS_REPORT_VERSION, "bytes",
+                  json_of_count(job_history_bytes(archive->writing)), "job",
+                  status_report_describe_ended(archive->writing, &archive->context));
+    return line && json_dumpf(line, file, JSON_COMPACT) == 0 && fputc('\n', file) >= 0;
 }
 
 static int write_file(struct archive *archive) {
@@ -140,10 +136,8 @@ static json_t *read_line(int folder, const char *name, int number) {
 
 json_t *archive_read_whole(const struct archive *archive, const struct job_history *history) {
     CLEANUP_CLOSE int folder = postmortem_open_folder(archive->path);
-    json_t *line = folder < 0 ? NULL : read_line(folder, history->file, 2);
-    json_t *job = json_incref(json_object_get(line, "job"));
-    json_decref(line);
-    return job;
+    json_auto_t *line = folder < 0 ? NULL : read_line(folder, history->file, 2);
+    return json_incref(json_object_get(line, "job"));
 }
 
 /* Returns false if the line is not that of a job. */
@@ -181,10 +175,9 @@ static bool restore_from(struct archive *archive, json_t *line, const char *file
 }
 
 static void restore(struct archive *archive, int folder, const char *name) {
-    json_t *line = read_line(folder, name, 1);
+    json_auto_t *line = read_line(folder, name, 1);
     if (!restore_from(archive, line, name))
         log_line(LOG_WARNING, "the record %s/%s cannot be read", archive->path, name);
-    json_decref(line);
 }
 
 struct archive *archive_open(struct monitor *monitor, const char *socket) {

@@ -302,8 +302,7 @@ static void end_transfer(struct transfer *transfer, ucs_status_t result) {
     peer->worker->has_news = true;
     peer->has_answered |= !transfer->is_receive;
     peer->pending--;
-    list_remove(&transfer->link);
-    list_append(peer->worker->spare.next, &transfer->link);
+    list_move(peer->worker->spare.next, &transfer->link);
 }
 
 static void on_sent(void *request, ucs_status_t result, UNUSED void *argument) {

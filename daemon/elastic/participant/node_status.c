@@ -49,7 +49,6 @@ static void count_contributions(const struct contributor *contributor,
     for (uint32_t index = 0; index < ROUND_WINDOW; index++) {
         const struct contribution *contribution = &contributor->contributions[index];
         struct tally *tally = &node_status->tallies[index];
-        tally->samples += contribution->offered_samples;
         tally->answers += contribution_has_answered(contribution);
         tally->members +=
             contribution_has_answered(contribution) || contributor->stage == STAGE_IN_STEP;
@@ -122,6 +121,8 @@ void node_status_send(struct participant *participant) {
         node_status.snapshot =
             (struct snapshot){participant->snapshot.buffer->id, participant->snapshot.buffer->bytes,
                               participant->snapshot.position};
+    for (uint32_t index = 0; index < ROUND_WINDOW; index++)
+        node_status.tallies[index].samples = participant->offered_samples[index];
     FOR_EACH_CONTRIBUTOR (contributor, participant) {
         if (participant_is_current(participant) &&
             !position_outranks(contributor->position, participant->head))

@@ -10,6 +10,7 @@
 #include "base/cleanup.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "daemon/transport/devices.h"
 
 enum { MOST_TRIES = 20, EVENTS_PER_TURN = 16, SILENCE_S = 10, KEEP_ALIVE_S = 30 };
 /* With the kernel's own number, a port that a firewall hides would take two minutes to fail. */
@@ -259,23 +260,20 @@ void connector_progress(struct connector *connector) {
 
 /* UCX's variable serves these ports too, so that a firewall needs one range. */
 static int listen_in_range(struct net_address place) {
-    const char *range = getenv("UCX_TCP_PORT_RANGE");
-    unsigned first = 0, last = 0;
-    int fields = range && *range ? sscanf(range, "%u-%u", &first, &last) : 2;
-    last = fields == 1 ? first : last;
-    if (fields < 1 || first > last || last > UINT16_MAX)
-        return ERROR(GRADBUS_EINVAL, "UCX_TCP_PORT_RANGE is \"%s\"; it must be like 7400-7499",
-                     range);
+    struct port_range range;
+    int status = devices_read_ports(&range);
+    if (status < 0)
+        return status;
     int fd = -EADDRINUSE;
-    for (unsigned port = first; port <= last && fd == -EADDRINUSE; port++) {
+    for (unsigned port = range.first; port <= range.last && fd == -EADDRINUSE; port++) {
         place.port = (uint16_t)port;
         fd = address_listen(&place);
     }
-    if (fd == -EADDRINUSE && last)
+    if (fd == -EADDRINUSE && range.last)
         return ERROR(GRADBUS_ELIMIT,
                      "no port is free in UCX_TCP_PORT_RANGE=%s; widen it, since each group that "
                      "spans nodes takes one",
-                     range);
+                     range.text);
     return fd < 0 ? ERROR_SYSTEM(-fd, "cannot listen for data at %s", address_ip_text(&place).chars)
                   : fd;
 }

@@ -154,17 +154,28 @@ int devices_find(const struct net_address *own, struct devices *devices) {
     return status;
 }
 
+int devices_read_ports(struct port_range *range) {
+    *range = (struct port_range){environment_text("UCX_TCP_PORT_RANGE")};
+    int fields = range->text ? sscanf(range->text, "%u-%u", &range->first, &range->last) : 2;
+    if (fields == 1)
+        range->last = range->first;
+    if (fields < 1 || range->first > range->last || range->last > UINT16_MAX)
+        return ERROR(GRADBUS_EINVAL, "UCX_TCP_PORT_RANGE is \"%s\"; it must be like 7400-7499",
+                     range->text);
+    return 0;
+}
+
 int devices_check_ports(const struct net_address *own) {
-    const char *range = getenv("UCX_TCP_PORT_RANGE");
-    unsigned first, last;
-    if (!range || sscanf(range, "%u-%u", &first, &last) != 2 || first > last || last > UINT16_MAX)
-        return 0;
+    struct port_range range;
+    int status = devices_read_ports(&range);
+    if (status < 0 || !range.last)
+        return status;
     CLEANUP_CLOSE int fd =
         socket(address_is_ipv4(own) ? AF_INET : AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return ERROR_SYSTEM(errno, "cannot make a socket");
     /* On every address, since UCX chooses which one. */
-    for (unsigned port = first; port <= last; port++) {
+    for (unsigned port = range.first; port <= range.last; port++) {
         struct sockaddr_in6 any6 = {.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port)};
         struct sockaddr_in any4 = {.sin_family = AF_INET, .sin_port = any6.sin6_port};
         int result = address_is_ipv4(own) ? bind(fd, (struct sockaddr *)&any4, sizeof any4)
@@ -175,5 +186,5 @@ int devices_check_ports(const struct net_address *own) {
     return ERROR(GRADBUS_ELIMIT,
                  "no port is free in UCX_TCP_PORT_RANGE=%s; widen it, since a group that spans "
                  "nodes holds one for up to a minute after it ends",
-                 range);
+                 range.text);
 }

@@ -26,5 +26,12 @@ int devices_find(const struct net_address *own, struct devices *devices);
 /* Whether UCX's settings leave it an RDMA device. */
 bool devices_allow_rdma(const struct devices *devices);
 
+struct port_range {
+    const char *text;
+    unsigned first, last; /* both 0 for any port */
+};
+
+/* From UCX_TCP_PORT_RANGE. */
+int devices_read_ports(struct port_range *range);
 /* Fails if UCX_TCP_PORT_RANGE has no free port, for which UCX would search without end. */
 int devices_check_ports(const struct net_address *own);

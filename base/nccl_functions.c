@@ -4,7 +4,6 @@
 #include <stdbool.h>
 
 #include "base/error.h"
-#include "base/nccl_library.h"
 #include "base/symbol.h"
 
 struct nccl_functions nccl;
@@ -13,15 +12,15 @@ int nccl_functions_load(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static bool is_loaded;
     pthread_mutex_lock(&lock);
-    struct nccl_library library;
-    int status = is_loaded ? 0 : nccl_library_open(&library);
+    int status = is_loaded ? 0 : nccl_library_open(&nccl.library);
     if (status == 0 && !is_loaded) {
         const char *missing = NULL;
-#define FIND(name) nccl.name = (__typeof__(nccl.name))symbol_find(library.handle, #name, &missing);
+#define FIND(name) \
+    nccl.name = (__typeof__(nccl.name))symbol_find(nccl.library.handle, #name, &missing);
         NCCL_FUNCTIONS(FIND)
         is_loaded = !missing;
         if (missing)
-            status = ERROR(GRADBUS_EUNSUPPORTED, "%s lacks %s", library.path, missing);
+            status = ERROR(GRADBUS_EUNSUPPORTED, "%s lacks %s", nccl.library.path, missing);
     }
     pthread_mutex_unlock(&lock);
     return status;

@@ -4,11 +4,14 @@
 
 #include <nccl.h>
 
+#include "base/nccl_library.h"
+
 #define NCCL_FUNCTIONS(X)     \
     X(ncclAllGather)          \
     X(ncclAllReduce)          \
     X(ncclBroadcast)          \
     X(ncclCommAbort)          \
+    X(ncclCommCount)          \
     X(ncclCommGetAsyncError)  \
     X(ncclCommInitRankConfig) \
     X(ncclCommSplit)          \
@@ -23,6 +26,7 @@
     X(ncclSend)
 
 extern struct nccl_functions {
+    struct nccl_library library;
 #define NCCL_MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
     NCCL_FUNCTIONS(NCCL_MEMBER)
 } nccl;

@@ -117,6 +117,17 @@ static int find(void **handle) {
                                     "on LD_LIBRARY_PATH, in pip's packages or in the system");
 }
 
+int nccl_library_require(const struct nccl_library *nccl, int least, const char *user) {
+    int version = nccl->version;
+    /* Up to 2.8, the major number counted thousands. */
+    int major = version < 10000 ? 1000 : 10000;
+    if (version >= least)
+        return 0;
+    return ERROR(GRADBUS_EUNSUPPORTED, "NCCL is too old: %s is %d.%d.%d, and %s needs %d.%d",
+                 nccl->path, version / major, version % major / 100, version % 100, user,
+                 least / 10000, least / 100 % 100);
+}
+
 int nccl_library_open(struct nccl_library *nccl) {
     void *handle;
     int status = find(&handle);
@@ -129,14 +140,10 @@ int nccl_library_open(struct nccl_library *nccl) {
     int version = 0;
     if (!get_version || get_version(&version) != 0)
         return ERROR(GRADBUS_EUNSUPPORTED, "%s does not give an NCCL version", object->l_name);
-    /* Up to 2.8, the major number counted thousands. */
-    int major = version < 10000 ? 1000 : 10000;
-    if (version < LEAST_NCCL_VERSION)
-        return ERROR(GRADBUS_EUNSUPPORTED,
-                     "NCCL is too old: %s is %d.%d.%d, and gradbus needs %d.%d", object->l_name,
-                     version / major, version % major / 100, version % 100,
-                     LEAST_NCCL_VERSION / 10000, LEAST_NCCL_VERSION / 100 % 100);
     *nccl = (struct nccl_library){handle, object->l_name, version};
+    status = nccl_library_require(nccl, LEAST_NCCL_VERSION, "gradbus");
+    if (status < 0)
+        return status;
     /* NCCL calls some of its own public functions, such as ncclCommGetAsyncError, and the loader
      * gives those calls to a preloaded shim. */
     return rebind_to_itself(object, "nccl");

@@ -7,6 +7,9 @@
 
 /* The first that aborts several communicators as one group. One at a time may hang. */
 enum { LEAST_NCCL_VERSION = 22200 };
+/* In earlier ones, a launch that fails to connect aborts the running kernels. The engine's gate
+ * would take their junk for a result. */
+enum { LEAST_NCCL_ENGINE_VERSION = 22800 };
 
 struct nccl_library {
     void *handle; /* for dlsym; its names do not enter the process's scope */
@@ -17,3 +20,5 @@ struct nccl_library {
 /* Gives GRADBUS_EUNSUPPORTED if there is none, or if it is too old. It stays loaded. The search
  * reads the file system, so keep the result. */
 int nccl_library_open(struct nccl_library *nccl);
+/* Gives GRADBUS_EUNSUPPORTED if it is older than `least`, which `user` needs. */
+int nccl_library_require(const struct nccl_library *nccl, int least, const char *user);

@@ -27,7 +27,7 @@ int nccl_pair_connect(struct nccl_pair *pair, const void *id, uint32_t ranks, ui
     return NCCL(ncclCommInitRankConfig, &pair->parent, (int)ranks, unique, (int)rank, &config);
 }
 
-static int split(struct nccl_pair *pair) {
+int nccl_pair_split(struct nccl_pair *pair) {
     /* By now NCCL has copied nccl.conf into the environment. */
     int status = nccl_pair_check_environment();
     if (status < 0)
@@ -43,10 +43,13 @@ int nccl_pair_poll(struct nccl_pair *pair) {
     int status = NCCL(ncclCommGetAsyncError, pair->is_ready ? pair->child : pair->parent, &state);
     if (status < 0 || state != ncclSuccess)
         return status < 0 ? status : nccl_check(state, "NCCL");
-    if (!pair->is_split)
-        return split(pair);
-    pair->is_ready = true;
-    return 1;
+    if (pair->is_ready)
+        return 1;
+    /* This joins the step's thread. Before NCCL 2.26, the parent's abort could otherwise take a
+     * later launch for that step, and crash. */
+    status = NCCL(ncclCommCount, pair->parent, &(int){0});
+    pair->is_ready = status == 0 && pair->is_split;
+    return status < 0 ? status : 1;
 }
 
 void nccl_pair_abort_parent(struct nccl_pair *pair) {

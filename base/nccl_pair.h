@@ -23,9 +23,13 @@ struct nccl_pair {
 
 /* Gives GRADBUS_EUNSUPPORTED if a variable of NCCL's would override those settings. */
 int nccl_pair_check_environment(void);
-/* Returns at once; poll afterwards. `id` is an ncclUniqueId. */
+/* The two steps of making a pair. Each returns at once; poll until it has ended. Before NCCL 2.27,
+ * a thread with several pairs must take a step for all in one NCCL group. `id` is an ncclUniqueId.
+ */
 int nccl_pair_connect(struct nccl_pair *pair, const void *id, uint32_t ranks, uint32_t rank);
-/* Gives 1 if the child is ready, 0 before, or NCCL's asynchronous failure. Not during a launch. */
+int nccl_pair_split(struct nccl_pair *pair);
+/* Gives 1 if no step is in progress, 0 if one is, or NCCL's asynchronous failure. Not during a
+ * launch. */
 int nccl_pair_poll(struct nccl_pair *pair);
 /* Both do nothing if there is no such communicator. */
 void nccl_pair_abort_parent(struct nccl_pair *pair);

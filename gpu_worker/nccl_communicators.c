@@ -34,18 +34,31 @@ int nccl_communicators_make_ids(struct notice *notice, uint32_t rails) {
     return status;
 }
 
+static int end_group(int status) {
+    ncclResult_t ended = nccl.ncclGroupEnd();
+    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
+}
+
+/* Connects all rails or, without ids, splits them. */
+static int take_step(struct nccl_communicators *communicators, const struct notice *ids,
+                     uint32_t nodes, uint32_t own) {
+    int status = nccl_check(nccl.ncclGroupStart(), "ncclGroupStart");
+    if (status < 0)
+        return status;
+    for (uint32_t rail = 0; rail < communicators->rails && status == 0; rail++) {
+        struct nccl_pair *pair = &communicators->by_rail[rail];
+        /* NCCL takes its GPU from the current context. */
+        GPU_ENTER(entered, communicators->devices[rail]->gpu);
+        status = entered < 0 ? entered
+                 : ids       ? nccl_pair_connect(pair, ids->rail_ids[rail], nodes, own)
+                             : nccl_pair_split(pair);
+    }
+    return end_group(status);
+}
+
 int nccl_communicators_build(struct nccl_communicators *communicators, const struct notice *ids,
                              uint32_t nodes, uint32_t own) {
-    for (uint32_t rail = 0; rail < communicators->rails; rail++) {
-        /* NCCL takes its GPU from the current context. */
-        GPU_ENTER(status, communicators->devices[rail]->gpu);
-        if (status == 0)
-            status =
-                nccl_pair_connect(&communicators->by_rail[rail], ids->rail_ids[rail], nodes, own);
-        if (status < 0)
-            return status;
-    }
-    return 0;
+    return take_step(communicators, ids, nodes, own);
 }
 
 /* In one NCCL group, since freeing one's memory may wait for the others' stuck kernels. */
@@ -138,8 +151,7 @@ static int launch_calls(void *argument) {
         return status;
     for (size_t index = 0; index < communicators->call_count && status == 0; index++)
         status = call_nccl(communicators, &communicators->calls[index]);
-    ncclResult_t ended = nccl.ncclGroupEnd();
-    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
+    return end_group(status);
 }
 
 int nccl_communicators_end(struct nccl_communicators *communicators) {
@@ -160,5 +172,7 @@ int nccl_communicators_poll(struct nccl_communicators *communicators) {
             return status;
         is_ready &= status;
     }
+    if (is_ready && !communicators->by_rail[0].is_split)
+        return take_step(communicators, NULL, 0, 0);
     return is_ready;
 }

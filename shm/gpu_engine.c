@@ -20,7 +20,7 @@ const char *gpu_engine_reason_text(unsigned reason) {
         [ENGINE_REASON_NO_PEER_ACCESS] = "the ranks cannot map each other's GPU memory",
         [ENGINE_REASON_NODES_WITH_MPS] = "the group spans nodes, and runs under MPS",
         [ENGINE_REASON_REPRODUCIBLE] = "the group is reproducible, and NCCL's sums are not",
-        [ENGINE_REASON_NO_NCCL] = "only NCCL would fit, and a rank cannot load it",
+        [ENGINE_REASON_NO_NCCL] = "only NCCL would fit, and a rank cannot load 2.28 or later",
         [ENGINE_REASON_NCCL_SHARES_GPU] = "ranks share a GPU, which NCCL refuses",
         [ENGINE_REASON_PUBLIC_NETWORK] =
             "a node has a public address, and NCCL's data is not sealed (see --trusted-network)",

@@ -95,7 +95,7 @@ static bool is_on_own_path(const char *library) {
            (path && slash && memmem(path, strlen(path), library, (size_t)(slash - library)));
 }
 
-/* Returns whether it loads. */
+/* Returns whether the nccl engine can use it. */
 static bool check_nccl(bool is_in_cluster, bool has_service) {
     struct nccl_library nccl;
     bool loads = nccl_library_open(&nccl) == 0;
@@ -110,7 +110,7 @@ static bool check_nccl(bool is_in_cluster, bool has_service) {
         print_finding(HEALTH_OK, "NCCL", "%d.%d.%d, at %s", nccl.version / 10000,
                       nccl.version / 100 % 100, nccl.version % 100, nccl.path);
     print_remedy("put NCCL 2.22 or later on the daemon's library path");
-    return loads;
+    return loads && nccl.version >= LEAST_NCCL_ENGINE_VERSION;
 }
 
 void check_gpus(const json_t *report, bool is_in_cluster) {

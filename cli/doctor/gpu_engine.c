@@ -41,7 +41,8 @@ static void print_automatic_choice(struct node_facts node, bool is_in_cluster) {
 
 static void check_wish(enum gpu_engine wish, struct node_facts node, bool is_in_cluster) {
     if (wish == GPU_ENGINE_NCCL && !node.has_nccl)
-        print_finding(HEALTH_FAIL, topic, "\"nccl\" cannot work, because NCCL does not load");
+        print_finding(HEALTH_FAIL, topic,
+                      "\"nccl\" cannot work, because no NCCL of 2.28 or later loads");
     else if (wish == GPU_ENGINE_RANKS && (is_in_cluster || !node.has_peer_access))
         print_finding(HEALTH_WARN, topic, "\"ranks\" cannot work if %s",
                       gpu_engine_reason_text(is_in_cluster ? ENGINE_REASON_NODES

@@ -144,6 +144,8 @@ int nccl_communicator_new(const struct channel *channel, const struct gpu *gpu, 
     int status = nccl_pair_check_environment();
     if (status == 0)
         status = nccl_functions_load();
+    if (status == 0)
+        status = nccl_library_require(&nccl.library, LEAST_NCCL_ENGINE_VERSION, "the nccl engine");
     if (status == 0 && group->rank == 0)
         status = NCCL(ncclGetUniqueId, &unique);
     if (status < 0)
@@ -231,6 +233,10 @@ int nccl_communicator_connect(struct nccl_communicator *communicator, const char
     int status = lock_unless_failed(communicator);
     if (status == 0)
         status = nccl_pair_connect(&communicator->pair, id, group->size, group->rank);
+    if (status == 0)
+        status = await(communicator, NULL, timeout_ns);
+    if (status == 0)
+        status = nccl_pair_split(&communicator->pair);
     return unlock_with(communicator, status < 0 ? status : await(communicator, NULL, timeout_ns));
 }
 

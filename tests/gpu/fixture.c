@@ -47,7 +47,10 @@ void fixture_begin(int argc, char **argv) {
     printf("GPUs: %d, the first being %s\n", machine->gpus, machine->name);
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
-    if (fixture_uses_nccl_engine() && nccl_library_open(&(struct nccl_library){0}) < 0) {
+    struct nccl_library nccl;
+    if (fixture_uses_nccl_engine() &&
+        (nccl_library_open(&nccl) < 0 ||
+         nccl_library_require(&nccl, LEAST_NCCL_ENGINE_VERSION, "the nccl engine") < 0)) {
         printf("skipped: %s\n", error_text());
         exit(EXIT_SKIPPED);
     }

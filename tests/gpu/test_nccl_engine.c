@@ -138,6 +138,8 @@ TEST(where_it_cannot_work_it_says_why_and_the_group_goes_on) {
     fixture_need_simulator("make NCCL fail");
     fixture_setenv("CUDASIM_SKIP", "ncclAllReduce");
     require_refusal("01", GRADBUS_EDEVICE, "rank 0: NCCL got a known sum wrong on GPU-");
+    fixture_setenv("NCCLSIM_VERSION", "22707");
+    require_refusal("01", GRADBUS_EUNSUPPORTED, "is 2.27.7, and the nccl engine needs 2.28");
     fixture_setenv("CUDASIM_FAIL", "ncclGetVersion");
     require_refusal("01", GRADBUS_EUNSUPPORTED, "does not give an NCCL version");
     fixture_setenv("NCCL_HOSTID", "one");

@@ -405,7 +405,7 @@ TEST(survivors_recover_whether_or_not_nccl_reports_a_death) {
 
 TEST(an_error_from_nccl_fails_the_group_and_the_next_one_works) {
     static const char *const faults[] = {"ncclGetUniqueId", "ncclCommInitRankConfig",
-                                         "ncclCommSplit",   "ncclGroupEnd:2",
+                                         "ncclCommSplit",   "ncclGroupEnd:3",
                                          "ncclAllReduce:2", "ncclCommGetAsyncError:9"};
     fixture_need_simulator("make NCCL fail");
     for (size_t index = 0; index < ARRAY_LENGTH(faults); index++) {

@@ -1,5 +1,6 @@
 #include "tests/cudasim/nccl/entry.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/environment.h"
@@ -48,7 +49,8 @@ uint64_t scramble(uint64_t value) {
 
 ncclResult_t ncclGetVersion(int *version) {
     ENTRY_OR_RETURN();
-    *version = NCCL_VERSION_CODE;
+    const char *wish = environment_text("NCCLSIM_VERSION");
+    *version = wish ? (int)strtol(wish, NULL, 10) : NCCL_VERSION_CODE;
     return ncclSuccess;
 }
 

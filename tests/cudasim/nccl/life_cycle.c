@@ -48,7 +48,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
         return entry.result;
     communicator_require_ready(comm);
     CHECK(comm->shares_on_split && !comm->child && !comm->driver && color == 0 &&
-              key == comm->rank && config && !group_is_open(),
+              key == comm->rank && config,
           "only one split of an unused communicator into the same ranks, with splitShare, is "
           "simulated");
     struct ncclComm *child = communicator_new(&comm->id, comm->size, key, read_blocking(config));
@@ -62,6 +62,13 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
     comm->polls_left = communicator_draw_delay(comm);
     atomic_store(&comm->clique->members[comm->rank].has_split, true);
     return communicator_settle(comm);
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
+    ENTRY_OR_RETURN();
+    communicator_require_ready(comm);
+    *count = comm->size;
+    return comm->error;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {

@@ -16,6 +16,7 @@ enum {
     MAX_SLOTS = MAX_PARALLEL + 2,
     MAX_BACKLOG = 1024,
     MAX_MEMBERS = 1024,
+    KEPT_BRANCHES = 8,
     NO_SLOT = -1,
 };
 
@@ -36,10 +37,18 @@ struct origin {
     uint64_t replaces_below;
 };
 
+/* A sequence of results in which no round has two. So of two models on one branch, the later
+ * contains the earlier. */
+struct branch {
+    uint64_t stamp;        /* of its first result; 0 for no branch */
+    uint64_t base_version; /* to which that result was applied */
+};
+
 /* A model. Those with the same stamp have the same bits, and 0 stands for none. */
 struct position {
     uint64_t round, version, stamp;
     struct origin origin;
+    struct branch branches[KEPT_BRANCHES]; /* that led to it from the origin, the latest first */
 };
 
 /* A model that a member brings. Version 0 is no checkpoint, unless it is meant as one. */

@@ -15,7 +15,7 @@
 
 /* The version covers these messages, the layouts in shm/, and the way that collective/ cuts an
  * operation and uses a ring. A library and its daemon have the same one. */
-enum { WIRE_VERSION = 10, WIRE_MAGIC = 0x73756267 };
+enum { WIRE_VERSION = 11, WIRE_MAGIC = 0x73756267 };
 enum { WIRE_MAX_FDS = 4 };
 
 /* The first message and its reply have this layout in every version, so that each side can name the

@@ -72,6 +72,7 @@ else()
 endif()
 add_test(NAME simulation_of_a_model_replaced_while_it_loads COMMAND simulate 28952 1)
 add_test(NAME simulation_of_a_pause_during_a_copy COMMAND simulate 59872 1)
+add_test(NAME simulation_of_a_return_to_a_model_trained_apart COMMAND simulate 3231 1)
 
 add_library(harness STATIC system/accumulator_checker.c system/collective_checker.c system/harness.c
             system/member.c system/nodes.c system/program.c system/set_checker.c)

@@ -3,6 +3,9 @@
  * As a rule the higher version wins. But a member that starts while the job's model is out of
  * reach, as after a daemon's restart, begins a second model. If that catches up with the first the
  * two are in conflict: version numbers then say nothing, and neither may overwrite the other.
+ *
+ * One model can also be trained on in two places, as on both sides of a partition. The higher
+ * version wins then too, and the branches tell how many of the other's versions it lacks.
  */
 #pragma once
 
@@ -59,10 +62,27 @@ static inline bool position_may_stand_in(struct position model, struct position 
                            (model.version && model.origin.began_ns == lost.origin.began_ns));
 }
 
-/* How many versions of `old` are known to be lost if training goes on from `next`. */
+/* The model's last version on the branch with that index. */
+static inline uint64_t position_branch_end(const struct position *model, size_t index) {
+    return index ? model->branches[index - 1].base_version : model->version;
+}
+
+/* The last version that two models of one origin are known to share. If they have parted more
+ * branches ago than are kept, that is only the origin's, so that no loss goes untold. */
+static inline uint64_t positions_shared_version(struct position a, struct position b) {
+    for (size_t in_a = 0; in_a < KEPT_BRANCHES && a.branches[in_a].stamp; in_a++)
+        for (size_t in_b = 0; in_b < KEPT_BRANCHES; in_b++)
+            if (a.branches[in_a].stamp == b.branches[in_b].stamp)
+                return MIN(position_branch_end(&a, in_a), position_branch_end(&b, in_b));
+    /* They differ if one is a checkpoint that stands in for the other. */
+    return MAX(a.origin.version, b.origin.version);
+}
+
+/* How many versions of `old` are lost if training goes on from `next`. */
 static inline uint64_t position_versions_lost(struct position old, struct position next) {
-    uint64_t kept = next.version;
-    if (old.origin.began_ns != next.origin.began_ns)
-        kept = MIN(kept, (position_began_later(old, next) ? old : next).origin.version);
+    uint64_t shared = old.origin.began_ns == next.origin.began_ns
+                          ? positions_shared_version(old, next)
+                          : (position_began_later(old, next) ? old : next).origin.version;
+    uint64_t kept = MIN(shared, next.version);
     return old.stamp ? old.version - MIN(kept, old.version) : 0;
 }

@@ -118,8 +118,8 @@ def port():
 def start_node(start, folder, key):
     numbers = itertools.count()
 
-    def start_named(name, *flags, before=(), limit=PATIENCE):
-        path = folder / f"socket{next(numbers)}"
+    def start_named(name, *flags, before=(), limit=PATIENCE, socket=None):
+        path = socket or folder / f"socket{next(numbers)}"
         limit = limit if isinstance(limit, str) else f"{limit}s"
         common = ["--socket", path, "--engines=1", "--key-file", key, "--heartbeat-limit", limit]
         node = start(*before, GRADBUSD, *common, "--node", name, *flags)

@@ -1,7 +1,6 @@
-/* counting_member INDEX: a member whose gradients are 1 at that index, so that the model counts how
- * many of each member's have gone into it. After each round it prints the version, the members, how
- * many gradients it has submitted, and the model. Nobody is evicted, or waited for less than a day.
- */
+/* counting_member INDEX EVICTION_MS: a member whose gradients are 1 at that index, so that the
+ * model counts how many of each member's have gone into it. After each round it prints the version,
+ * the members, how many gradients it has submitted, and the model. */
 #include <gradbus.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,7 +9,7 @@
 
 #include "tests/support/require.h"
 
-enum { COUNT = 4, PAUSE_US = 2000, DAY_MS = 24 * 3600 * 1000 };
+enum { COUNT = 4, PAUSE_US = 2000 };
 
 static gradbus_accumulator *accumulator;
 static double model[COUNT];
@@ -54,13 +53,13 @@ static int act(long own) {
 }
 
 int main(int argc, char **argv) {
-    REQUIRE(argc == 2);
+    REQUIRE(argc == 3);
     setvbuf(stdout, NULL, _IOLBF, 0);
     gradbus_accumulator_options options = {
         sizeof options,
         .device = GRADBUS_HOST,
         .divide_by = GRADBUS_DIVIDE_BY_NOTHING,
-        .eviction_ms = DAY_MS,
+        .eviction_ms = (uint32_t)strtoul(argv[2], NULL, 10),
     };
     REQUIRE(gradbus_accumulator_join(NULL, COUNT, GRADBUS_F64, &options, &accumulator) == 0);
     for (long own = strtol(argv[1], NULL, 10);;) {

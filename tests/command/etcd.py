@@ -4,12 +4,18 @@ import base64
 import json
 import shutil
 import subprocess
-import urllib.request
+import sys
 
 import pytest
-from tools import environment, wait_for
+from tools import environment, run, wait_for
 
 needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not installed")
+
+POST = """
+import sys, urllib.request
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+print(opener.open(sys.argv[1], sys.argv[2].encode()).read().decode())
+"""
 
 
 class Etcd:
@@ -17,6 +23,7 @@ class Etcd:
 
     def __init__(self, folder, url, *flags, inside=()):
         self.url, self.flag, self.log = url, f"--etcd={url}", folder / "etcd.log"
+        self.inside = inside
         # Its peers' socket is named after this address, and lies in the working directory.
         peer = "unix://peer:0"
         self.command = [*inside, "env", "-C", folder, "etcd", "--data-dir=etcd", *flags]
@@ -39,12 +46,10 @@ class Etcd:
         wait_for(is_serving)
 
     def listed_names(self):
-        """The nodes that it lists, for an etcd on this machine's loopback."""
         ends = {"key": b"/gradbus/default/nodes/", "range_end": b"/gradbus/default/nodes0"}
         request = json.dumps({name: base64.b64encode(key).decode() for name, key in ends.items()})
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"{self.url}/v3/kv/range", request.encode()) as reply:
-            entries = json.load(reply).get("kvs", [])
+        reply = run(*self.inside, sys.executable, "-c", POST, f"{self.url}/v3/kv/range", request)
+        entries = json.loads(reply).get("kvs", [])
         return sorted(base64.b64decode(entry["value"]).decode() for entry in entries)
 
     def kill(self):

@@ -1,6 +1,6 @@
 """Coordinators that are elected through etcd, and then killed, paused or cut off.
 
-The members' eviction time is a day, so waiting for a node that is gone shows as a hang.
+By default the members' eviction time is a day, so waiting for a node that is gone shows as a hang.
 """
 
 import collections
@@ -31,6 +31,7 @@ from tools import (
 pytestmark = needs_etcd
 
 LIMIT = "2s"
+DAY_MS = 24 * 3600 * 1000
 ON_LOOPBACK = "--listen=127.0.0.1:0"
 WAIT_FOR_ELECTION = (
     'until "$0" status --socket "$GRADBUS_SOCKET" | grep elected; do sleep 0.05; done'
@@ -41,11 +42,12 @@ Round = collections.namedtuple("Round", "version members submitted model")
 class Member:
     """A process of counting_member.c."""
 
-    def __init__(self, folder, index, node, inside=()):
+    def __init__(self, folder, index, node, inside=(), eviction_ms=DAY_MS):
         self.index, self.log = index, folder / f"member{index}"
+        command = [*inside, BUILD / "tests/counting_member", index, eviction_ms]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [str(word) for word in (*inside, BUILD / "tests/counting_member", index)],
+                [str(word) for word in command],
                 env=environment({"GRADBUS_JOB": "job", "GRADBUS_SOCKET": node.socket}),
                 stdout=log,
             )
@@ -129,6 +131,11 @@ def part(side, other_side):
             machine.drop(*(f"ip saddr {other.ipv4}" for other in those))
 
 
+def heal(machines):
+    for machine in machines:
+        machine.heal()
+
+
 def test_training_and_a_join_outlast_the_loss_of_the_coordinators_machine(machines, scripted_ranks):
     lost, *others = machines
     (early,) = scripted_ranks("joins", others[0].node, None)
@@ -156,8 +163,7 @@ def test_a_coordinator_that_is_cut_off_with_a_node_commits_nothing_more(machines
     assert_one_model(members_on(machines))
     # It has seen no round without the node that it lost.
     assert old_side[0].member.rounds()[-1].members == 3
-    for machine in [*machines, machines.etcd.machine]:
-        machine.heal()
+    heal([*machines, machines.etcd.machine])
     read_until(old_side[0].node, f"stepped down: node {alone.name} was elected")
     train_together(members_on(machines))
     assert_one_model(members_on(machines))
@@ -195,8 +201,7 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
     wait_for(lambda: second.version() > firsts[0].version() + 10)
     assert second.rounds()[-1].model[:2] == [0, 0]
 
-    for machine in [*network, etcd.machine]:
-        machine.heal()
+    heal([*network, etcd.machine])
     for member in firsts:
         member.process.send_signal(signal.SIGCONT)
     wait_for(lambda: "does not descend from the others'" in second.log.read_text())
@@ -209,13 +214,70 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
         assert all(each.model[2] == 0 for each in member.rounds())
 
 
+@pytest.mark.parametrize("ahead", [0, 1], ids=["cut-off side ahead", "etcd's side ahead"])
+def test_a_model_that_is_trained_on_both_sides_becomes_one_and_the_loser_is_told(
+    network, folder, start_node, ahead
+):
+    etcd = start_on_new_machine(network, folder)
+    cut_off, restarted, _ = network
+
+    def start_on(machine, **where):
+        node = start_node(machine.name, etcd.flag, before=machine.inside, limit=LIMIT, **where)
+        machine.node = admitted(node)
+
+    for index, machine in enumerate((cut_off, restarted)):
+        start_on(machine)
+        machine.member = Member(folder, index, machine.node, machine.inside, eviction_ms=2000)
+    members = members_on((cut_off, restarted))
+    train_together(members)
+    restarted.node.kill()
+    # This outage ends with a sign that the coordinator has read a list without that node.
+    part([cut_off], [etcd.machine])
+    read_until(cut_off.node, "cannot use etcd")
+    wait_for(lambda: restarted.name not in etcd.listed_names())
+    heal([cut_off, etcd.machine])
+    read_until(cut_off.node, "etcd is in use again")
+    part([cut_off], [restarted, etcd.machine])
+    start_on(restarted, socket=restarted.node.socket)
+    assert restarted.node.coordinates
+    for member in members:
+        train_together([member])
+
+    winner, loser = members[ahead], members[1 - ahead]
+    loser.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: winner.version() > loser.version() + 10)
+    kept = {each.version: each.model for each in winner.rounds()}
+    shared = max(each.version for each in loser.rounds() if kept.get(each.version) == each.model)
+    discarded = loser.version() - shared
+    assert discarded >= 10
+    # Then the winner goes on, under a new round coordinator, from beyond the loser's version.
+    restarted.node.terminate()
+    finish(restarted.node)
+    start_on(restarted, socket=restarted.node.socket)
+    train_together([winner])
+    heal([*network, etcd.machine])
+    read_until(cut_off.node, "stepped down")
+    loser.process.send_signal(signal.SIGCONT)
+    train_together(members)
+
+    def told_to(member):
+        return re.findall(r"GRADBUS_ELATE: .* (\d+) versions? of training", member.log.read_text())
+
+    last = loser.rounds()[-1]
+    wait_for(lambda: winner.version() >= last.version)
+    assert last.model in [each.model for each in winner.rounds() if each.version == last.version]
+    (count,) = told_to(loser)
+    # It may have been stopped between submitting a gradient and printing the result.
+    assert int(count) in (discarded, discarded + 1)
+    assert not told_to(winner)
+
+
 def test_a_coordinator_on_the_side_of_etcd_goes_on_and_the_other_side_waits(machines):
     first, *others = machines
     part([first, machines.etcd.machine], others)
     train_together([first.member])
     assert "cannot use etcd" in wait_for(lambda: cluster_of(others[0].node)["etcd"]["trouble"])
-    for machine in [*machines, machines.etcd.machine]:
-        machine.heal()
+    heal([*machines, machines.etcd.machine])
     train_together(members_on(machines))
     assert_one_model(members_on(machines))
     first.member.assert_lost_nothing()

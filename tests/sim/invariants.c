@@ -305,8 +305,7 @@ static void check_replacement(const struct trainer *trainer, const struct model 
     CHECK(model->root->is_checkpoint || model->root->adoption <= last->root->adoption,
           "%s has version %" PRIu64 " overwritten by a model that began from nothing", name,
           last->version);
-    CHECK(was_told || replaces_on_purpose(model, last) ||
-              (model->root == last->root && model->version >= last->version),
+    CHECK(was_told || replaces_on_purpose(model, last),
           "%s goes from version %" PRIu64 " to another model's %" PRIu64 ", and is not told", name,
           last->version, model->version);
 }

@@ -84,6 +84,19 @@ static gradbus_outcome decide_outcome(const struct round_coordinator *coordinato
     return GRADBUS_VALID;
 }
 
+static struct position make_next_position(const struct round_coordinator *coordinator,
+                                          bool is_valid) {
+    struct position next = coordinator->head;
+    next.round++;
+    next.version += is_valid;
+    next.stamp = coordinator->attempt.stamp;
+    if (!coordinator->may_extend_branch) {
+        memmove(next.branches + 1, next.branches, sizeof next.branches - sizeof *next.branches);
+        next.branches[0] = (struct branch){next.stamp, coordinator->head.version};
+    }
+    return next;
+}
+
 static void write_order(const struct round_coordinator *coordinator,
                         struct node_record *const *nodes, size_t capacity,
                         struct exchange_message *order) {
@@ -100,10 +113,7 @@ static void write_order(const struct round_coordinator *coordinator,
     }
     qsort(receipt->shares, receipt->share_count, sizeof *receipt->shares, compare_shares);
     receipt->outcome = decide_outcome(coordinator, receipt);
-    receipt->position =
-        (struct position){coordinator->head.round + 1,
-                          coordinator->head.version + (receipt->outcome == GRADBUS_VALID),
-                          coordinator->attempt.stamp, coordinator->head.origin};
+    receipt->position = make_next_position(coordinator, receipt->outcome == GRADBUS_VALID);
     order->head = (struct message){MESSAGE_EXCHANGE, receipt->share_count};
 }
 
@@ -128,6 +138,7 @@ static void order_exchange(struct round_coordinator *coordinator) {
     qsort(nodes, size, sizeof(struct node_record *), compare_nodes);
     write_order(coordinator, nodes, shares, order);
     coordinator->attempt.result = order->receipt.position;
+    coordinator->may_extend_branch = false;
     for (size_t node = 0; node < size; node++)
         round_coordinator_send(coordinator, nodes[node], &order->head, bytes);
     free(order);
@@ -152,6 +163,7 @@ static void commit(struct round_coordinator *coordinator) {
             record->has_exchanged |= record->takes_part;
     }
     model_history_record(coordinator, coordinator->attempt.result);
+    coordinator->may_extend_branch = true;
     memmove(coordinator->clocks, coordinator->clocks + 1,
             sizeof coordinator->clocks - sizeof *coordinator->clocks);
     coordinator->clocks[ROUND_WINDOW - 1] = (struct round_clock){0};

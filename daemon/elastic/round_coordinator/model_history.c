@@ -12,6 +12,7 @@ void model_history_record(struct round_coordinator *coordinator, struct position
 
 void model_history_forget(struct round_coordinator *coordinator) {
     coordinator->model_epoch = 0;
+    coordinator->may_extend_branch = false;
     coordinator->first = coordinator->head = coordinator->missing = (struct position){0};
     memset(coordinator->history, 0, sizeof coordinator->history);
     memset(coordinator->clocks, 0, sizeof coordinator->clocks);

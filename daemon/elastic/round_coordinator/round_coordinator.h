@@ -48,6 +48,9 @@ struct round_coordinator {
     struct position first, head;
     uint64_t lost_versions; /* lost when the model epoch began */
     bool is_model_lost;
+    /* This round coordinator has committed the head, and has ordered no result after it. Otherwise
+     * some node may hold such a result, and another round coordinator may go on from that. */
+    bool may_extend_branch;
     struct commit {
         uint64_t round, stamp;
     } history[ROUND_COORDINATOR_HISTORY]; /* of this model epoch, by round */

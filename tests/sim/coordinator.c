@@ -48,6 +48,8 @@ static void advance_rounds(struct coordinator *coordinator) {
     uint64_t alarm_ns = plan_alarm(&coordinator->clock, rounds->due_ns);
     if (rounds == latest_round_coordinator())
         invariants_check_round_coordinator(rounds);
+    else if (coordinator->has_unknown_successor)
+        invariants_note_rival(rounds);
     else
         CHECK(!rounds->model_epoch || rounds->head.stamp == head,
               "node %td commits, though another has been elected",
@@ -219,6 +221,7 @@ void coordinator_init(struct coordinator *coordinator) {
 void coordinator_stop(struct coordinator *coordinator) {
     drop_rounds(coordinator);
     mandate_clear(&coordinator->mandate);
+    coordinator->has_unknown_successor = false;
     LIST_FOR_EACH_OF (struct link, link, &coordinator->links) {
         link_break(link, false);
         list_remove(&link->link);

@@ -15,17 +15,15 @@ static bool has_listed(const struct findings *findings, const struct daemon *dae
     return false;
 }
 
-/* A coordinator that has lost etcd cannot stop for a rival that it has never been told of.
- * docs/cluster.md gives that as a limit, so such a daemon does not stand here. */
-static bool is_known_to_all_coordinators(const struct daemon *daemon) {
+/* A coordinator that has lost etcd cannot stop for a successor that it has never been told of. */
+static void note_unaware_coordinators(const struct daemon *successor) {
     for (struct node_state *node = sim.nodes; node < sim.nodes + sim.node_count; node++) {
-        const struct daemon *other = node->daemon;
-        if (other != daemon && other->is_alive &&
-            ((other->coordinator.mandate.revision && !has_listed(&other->taken, daemon)) ||
-             (other->found.elected == other && !has_listed(&other->found, daemon))))
-            return false;
+        struct daemon *other = node->daemon;
+        if (other != successor && other->is_alive &&
+            ((other->coordinator.mandate.revision && !has_listed(&other->taken, successor)) ||
+             (other->found.elected == other && !has_listed(&other->found, successor))))
+            other->coordinator.has_unknown_successor = true;
     }
-    return true;
 }
 
 static void begin_visit(void *subject, uint64_t token);
@@ -55,8 +53,11 @@ static void reach_etcd(void *subject, uint64_t asked_ns) {
     }
     etcd->is_held &= etcd->elected && election_lists(etcd->elected);
     daemon->lease_end_ns = real_ns() + LEASE_NS;
-    if (!etcd->is_held && (!daemon->followed || daemon->followed == daemon) &&
-        is_known_to_all_coordinators(daemon)) {
+    if (!etcd->is_held && (!daemon->followed || daemon->followed == daemon)) {
+        note_unaware_coordinators(daemon);
+        if (daemon->coordinator.has_unknown_successor && daemon->coordinator.has_rounds)
+            invariants_note_rival_elected(&daemon->coordinator.rounds);
+        daemon->coordinator.has_unknown_successor = false;
         counters[COUNTER_SUCCESSOR] += etcd->elected && etcd->elected != daemon;
         *etcd = (struct etcd){daemon, etcd->revision + 1, .is_held = true};
         trace("node %td is elected at revision %" PRIu64, number_of(daemon), etcd->revision);

@@ -19,8 +19,10 @@ static struct model {
     const struct model *parent;
     struct model *root; /* the model that a member brought, from which this one was trained */
     uint64_t version;
-    uint64_t adoption;  /* for a root: the order in which it became the common model, from 1 */
-    bool is_checkpoint; /* only for a root */
+    struct position position; /* not for a root */
+    uint64_t adoption; /* for a root: the order in which it became the common model, from 1 */
+    uint64_t began_ns; /* for a root: of that adoption */
+    bool is_checkpoint, was_trained; /* only for a root */
     struct content result;
     uint64_t rewinds; /* how many there were before this model's commit */
     bool is_committed, is_short, was_applied;
@@ -167,6 +169,7 @@ void invariants_check_held(const struct participant *participant) {
     model = add_model(attempt->stamp, hash);
     model->parent = parent;
     model->root = parent->root;
+    model->position = attempt->receipt->position;
     model->version = parent->version + (result != NULL);
     model->is_short = attempt->receipt->outcome == GRADBUS_VOID_TOO_FEW;
     counters[COUNTER_VOID] += !result;
@@ -181,6 +184,7 @@ void invariants_check_held(const struct participant *participant) {
 
 static void commit(struct model *model) {
     model->is_committed = true;
+    model->root->was_trained = true;
     model->rewinds = seen.rewinds;
     seen.loss_causes += model->is_short;
     counters[COUNTER_ROUND]++;
@@ -260,6 +264,22 @@ static void check_succession(const struct round_coordinator *coordinator,
           "version %" PRIu64 " is silently gone back on", last->version);
 }
 
+/* An untrained model begins anew if its members never learnt that it was the common one. */
+static void note_adoption(const struct round_coordinator *coordinator, struct model *root) {
+    uint64_t began_ns = coordinator->head.origin.began_ns;
+    if (root->adoption && (root->was_trained || began_ns <= root->began_ns))
+        return;
+    root->adoption = ++seen.adoptions;
+    root->began_ns = began_ns;
+}
+
+static void note_head(const struct round_coordinator *coordinator) {
+    seen.version = coordinator->head.version;
+    seen.model_epoch = coordinator->model_epoch;
+    seen.incarnation = coordinator->incarnation;
+    seen.head = find_model(coordinator->head.stamp);
+}
+
 void invariants_check_round_coordinator(const struct round_coordinator *coordinator) {
     if (!coordinator->model_epoch)
         return;
@@ -270,8 +290,7 @@ void invariants_check_round_coordinator(const struct round_coordinator *coordina
     if (is_new_model_epoch) {
         trace("a model epoch begins at version %" PRIu64, coordinator->head.version);
         seen.loss_causes += !sim.has_one_fault;
-        if (!model->root->adoption)
-            model->root->adoption = ++seen.adoptions;
+        note_adoption(coordinator, model->root);
         check_succession(coordinator, model);
         seen.first_version = model->version;
         if (coordinator->head.version < seen.version + !model->is_committed)
@@ -282,10 +301,48 @@ void invariants_check_round_coordinator(const struct round_coordinator *coordina
               coordinator->head.version);
         commit(model);
     }
-    seen.version = coordinator->head.version;
-    seen.model_epoch = coordinator->model_epoch;
-    seen.incarnation = coordinator->incarnation;
-    seen.head = model;
+    note_head(coordinator);
+}
+
+void invariants_note_rival_elected(const struct round_coordinator *coordinator) {
+    if (!coordinator->model_epoch)
+        return;
+    seen.rewinds++;
+    seen.loss_causes++;
+    seen.first_version = coordinator->first.version;
+    note_head(coordinator);
+}
+
+void invariants_note_rival(const struct round_coordinator *coordinator) {
+    if (!coordinator->model_epoch)
+        return;
+    struct model *model = find_model(coordinator->head.stamp);
+    CHECK(model, "a round is committed that nobody holds");
+    note_adoption(coordinator, model->root);
+    if (model->is_committed)
+        return;
+    trace("a rival commits version %" PRIu64, model->version);
+    counters[COUNTER_RIVAL_ROUND]++;
+    /* Its versions may have other results, before and after. */
+    seen.rewinds++;
+    commit(model);
+    seen.rewinds++;
+}
+
+/* The count that a member would be told is the true one, unless the branches do not reach back. */
+static void check_lost_count(const struct model *last, const struct model *next) {
+    if (last->root != next->root || !last->parent || !next->parent)
+        return;
+    const struct model *shared = last;
+    while (!contains(next, shared))
+        shared = shared->parent;
+    uint64_t lost = last->version - shared->version;
+    uint64_t counted = position_versions_lost(last->position, next->position);
+    bool is_truncated = last->position.branches[KEPT_BRANCHES - 1].stamp ||
+                        next->position.branches[KEPT_BRANCHES - 1].stamp;
+    counters[COUNTER_DISCARDED_BRANCH] += lost && next->version >= last->version;
+    CHECK(counted == lost || (counted > lost && is_truncated),
+          "%" PRIu64 " versions are counted as lost, but %" PRIu64 " are", counted, lost);
 }
 
 /* A member's own model is never undone without notice either, across any number of round
@@ -296,6 +353,8 @@ static void check_replacement(const struct trainer *trainer, const struct model 
     const struct model *last = holding->model;
     bool was_told = trainer->standing.lost_versions > holding->lost_versions;
     holding->model = model;
+    if (model->parent != last)
+        check_lost_count(last, model);
     if (last->version == last->root->version || contains(model, last))
         return;
     /* If the common model was replaced while this one was being loaded, the notice is of that. */

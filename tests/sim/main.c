@@ -9,7 +9,7 @@
 #define FAULT_PERIOD_NS (300 * NS_PER_MS)
 #define RECOVERY_NS (120 * NS_PER_S)
 
-enum { ROUNDS_AFTER_FAULTS = 12, MOST_ALIVE = 6, MANY_SEEDS = 500 };
+enum { ROUNDS_AFTER_FAULTS = 12, MOST_ALIVE = 6, MANY_SEEDS = 500, SEEDS_PER_FORK = 5 };
 
 struct simulation sim;
 uint64_t counters[COUNTER_COUNT];
@@ -139,6 +139,23 @@ static void lose_machine(struct node_state *node) {
             trainer_kill(&sim.trainers[index]);
 }
 
+static void cut_off_all_but(void *subject, uint64_t for_ns) {
+    for (struct node_state *node = sim.nodes; node < sim.nodes + sim.node_count; node++)
+        if (node != subject && !node->side)
+            cut_off(node, 1, for_ns);
+    restart_daemon(subject, 0);
+}
+
+/* The node restarts on etcd's side once the others have forgotten it, so both sides train. */
+static void restart_beyond_partition(UNUSED void *subject, UNUSED uint64_t token) {
+    struct node_state *node = draw_node();
+    if (!node->daemon->is_alive || node->side || daemon_is_paused(node->daemon))
+        return;
+    trace("node %td is killed", node - sim.nodes);
+    daemon_kill(node);
+    schedule(2 * LEASE_NS, cut_off_all_but, node, sim.terms.eviction_ns + outage_ns() * 4);
+}
+
 static void inject_election_fault(void) {
     struct daemon *elected = sim.etcd.elected;
     uint64_t kind = draw(4);
@@ -265,7 +282,10 @@ static void run_many_faults(void) {
     for (uint64_t count = 1 + draw(5); count; count--)
         trainer_start(draw_node(), 0);
     schedule(draw(30 * NS_PER_MS), inject_fault, NULL, (5 + draw(80)) * NS_PER_MS);
-    while (run_next(FAULT_PERIOD_NS)) {
+    bool forks = sim.elects && sim.node_count > 1 && sim.seed % SEEDS_PER_FORK == 0;
+    if (forks)
+        schedule(draw(FAULT_PERIOD_NS / 2), restart_beyond_partition, NULL, 0);
+    while (run_next(FAULT_PERIOD_NS + (forks ? sim.terms.eviction_ns : 0))) {
     }
     trace("the faults stop");
     sim.have_faults_stopped = true;
@@ -365,7 +385,9 @@ int main(int argc, char **argv) {
         "coordinators cut off",
         "coordinators that stopped for a possible rival",
         "successors elected",
-        "rounds while etcd was down and the lease over"};
+        "rounds while etcd was down and the lease over",
+        "rounds under a coordinator that did not know of its successor",
+        "models replaced by a higher version that was trained apart"};
     uint64_t first = argc == 3 ? strtoull(argv[1], NULL, 10) : 0;
     uint64_t count = argc == 3 ? strtoull(argv[2], NULL, 10) : 0;
     if (!count) {

@@ -49,7 +49,7 @@ struct packet {
 struct coordinator {
     struct list links;
     struct mandate mandate;
-    bool has_rounds;
+    bool has_rounds, has_unknown_successor;
     struct round_coordinator rounds;
     struct running_clock clock;
     uint64_t alarm_ns;
@@ -262,6 +262,9 @@ void invariants_note_new_model(const struct trainer *trainer);
 void invariants_check_participant(const struct participant *participant);
 void invariants_check_held(const struct participant *participant);
 void invariants_check_round_coordinator(const struct round_coordinator *coordinator);
+/* The same for one that goes on because it does not know of its successor. */
+void invariants_note_rival(const struct round_coordinator *coordinator);
+void invariants_note_rival_elected(const struct round_coordinator *coordinator);
 /* The trainer has reached a new position, by applying a result or otherwise. */
 void invariants_check_model(const struct trainer *trainer, bool by_result);
 uint32_t invariants_gradient_count(void);
@@ -293,6 +296,8 @@ enum counter {
     COUNTER_STOPPED_COORDINATOR,
     COUNTER_SUCCESSOR,
     COUNTER_ROUND_WITHOUT_LEASE,
+    COUNTER_RIVAL_ROUND,
+    COUNTER_DISCARDED_BRANCH,
     COUNTER_COUNT
 };
 extern uint64_t counters[COUNTER_COUNT];

@@ -148,6 +148,12 @@ static void learn_external_address(struct coordinator *coordinator, const struct
 static int clear_name(struct coordinator *coordinator, struct join_frame *join) {
     struct node *node = &join->node;
     struct node_entry *namesake = find_by_name(coordinator, node->name);
+    if (!namesake && join->flags & JOIN_WAS_REFUSED_NAME &&
+        mandate_awaits_other(&coordinator->mandate, node->id))
+        return ERROR(GRADBUS_EINVAL,
+                     "the name %s was taken, and the daemon that had it may be on its way; give "
+                     "each its own --node or GRADBUS_NODE",
+                     node->name);
     if (!namesake)
         return 0;
     uint64_t interval_ns = coordinator->terms->self.heartbeat_limit_ns / HEARTBEATS_PER_LIMIT;

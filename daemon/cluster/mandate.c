@@ -107,6 +107,13 @@ void mandate_note_departure(struct mandate *mandate, uint64_t id, uint64_t now_n
     mandate->due_ns = 0;
 }
 
+bool mandate_awaits_other(const struct mandate *mandate, uint64_t id) {
+    FOR_EACH_KNOWN_NODE (node, mandate)
+        if (node->id != id && node->state == NODE_ABSENT)
+            return !mandate->has_gathered;
+    return false;
+}
+
 static bool has_reached(struct mandate *mandate, uint64_t time_ns) {
     return clock_has_reached(mandate->advanced_ns, time_ns, &mandate->due_ns);
 }

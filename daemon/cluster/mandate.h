@@ -57,5 +57,7 @@ bool mandate_note_arrival(struct mandate *mandate, uint64_t id);
 /* It has told all that it had to tell at its admission. */
 void mandate_note_report(struct mandate *mandate, uint64_t id);
 void mandate_note_departure(struct mandate *mandate, uint64_t id, uint64_t now_ns);
+/* Whether it is still gathering the nodes, and lacks one other than that. */
+bool mandate_awaits_other(const struct mandate *mandate, uint64_t id);
 
 void mandate_advance(struct mandate *mandate, uint64_t now_ns);

@@ -45,6 +45,7 @@ static void note_name_taken(struct membership *membership, bool is_taken) {
     if (membership->election && is_taken != membership->is_name_taken)
         election_hurry(membership->election);
     membership->is_name_taken = is_taken;
+    membership->was_refused_name |= is_taken;
 }
 
 static void give_up_link(struct membership *membership, int priority, const char *reason) {
@@ -101,6 +102,7 @@ static void on_opened(struct link *link) {
                               membership->options->takes_any_name ? JOIN_UNDER_ANY_NAME : 0};
     join.node.address = *own;
     join.flags |= membership->options->is_trusted ? JOIN_TRUSTS_NETWORK : 0;
+    join.flags |= membership->was_refused_name ? JOIN_WAS_REFUSED_NAME : 0;
     if (address_is_wildcard(own)) {
         if (address_is_ipv4(own) && !address_is_ipv4(&local)) {
             give_up_link(membership, LOG_WARNING,
@@ -122,6 +124,7 @@ static void take_admission(struct membership *membership, const struct frame *fr
         return;
     }
     text_copy(membership->self.name, granted->name, NODE_NAME_BYTES);
+    membership->was_refused_name = false;
     membership->epoch = frame->epoch;
     membership->coordinator_id = membership->link->other_id;
     membership->coordinator_address = membership->candidates.each[membership->tried - 1];

@@ -25,6 +25,7 @@ struct membership {
     struct election *election; /* set by the owner; NULL with a fixed coordinator */
     struct elected elected;    /* the last that etcd has named */
     bool is_name_taken;        /* as that coordinator last answered */
+    bool was_refused_name;     /* by any coordinator, since its last admission */
 
     /* From the latest admission. */
     uint64_t coordinator_id;

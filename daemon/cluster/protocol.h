@@ -45,6 +45,7 @@ struct proof {
 enum {
     JOIN_ON_EVERY_ADDRESS = 1, /* it listens on a wildcard */
     JOIN_UNDER_ANY_NAME = 2,   /* nobody chose its name */
+    JOIN_WAS_REFUSED_NAME = 4, /* by any coordinator, since it was last admitted */
     JOIN_TRUSTS_NETWORK = 1 << 8,
 };
 

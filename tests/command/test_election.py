@@ -350,6 +350,21 @@ def test_a_node_whose_name_is_taken_can_succeed_the_coordinator(etcd, start_node
     wait_for(lambda: etcd.listed_names() == ["a"])
 
 
+def test_a_name_stays_with_its_holder_if_a_refused_node_reaches_the_successor_first(
+    etcd, start_nodes, start_node
+):
+    coordinator, holder = start_nodes("ab", limit="1h")
+    second = start_node("b", etcd.flag, ON_LOOPBACK, limit="1h")
+    read_until(second, "the name b is taken")
+    holder.send_signal(signal.SIGSTOP)
+    coordinator.terminate()
+    read_until(second, "refused this node: the name b was taken")
+    holder.send_signal(signal.SIGCONT)
+    assert not admitted(holder).coordinates
+    holder.terminate()
+    assert admitted(second).coordinates
+
+
 def test_two_clusters_share_an_etcd_and_a_node_with_another_key_is_told(
     etcd, start_nodes, start_node, scripted_ranks, folder
 ):

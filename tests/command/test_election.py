@@ -246,22 +246,25 @@ def test_a_model_that_is_trained_on_both_sides_becomes_one_and_the_loser_is_told
     winner, loser = members[ahead], members[1 - ahead]
     loser.process.send_signal(signal.SIGSTOP)
     wait_for(lambda: winner.version() > loser.version() + 10)
-    kept = {each.version: each.model for each in winner.rounds()}
-    shared = max(each.version for each in loser.rounds() if kept.get(each.version) == each.model)
-    discarded = loser.version() - shared
-    assert discarded >= 10
     # Then the winner goes on, under a new round coordinator, from beyond the loser's version.
     restarted.node.terminate()
     finish(restarted.node)
     start_on(restarted, socket=restarted.node.socket)
     train_together([winner])
+    kept = {each.version: each.model for each in winner.rounds()}
+    shared = max(each.version for each in loser.rounds() if kept.get(each.version) == each.model)
+    discarded = loser.version() - shared
+    assert discarded >= 10
+    # A restart may itself cost a version.
+    earlier = {member: len(member.log.read_text()) for member in members}
     heal([*network, etcd.machine])
     read_until(cut_off.node, "stepped down")
     loser.process.send_signal(signal.SIGCONT)
     train_together(members)
 
     def told_to(member):
-        return re.findall(r"GRADBUS_ELATE: .* (\d+) versions? of training", member.log.read_text())
+        since_healing = member.log.read_text()[earlier[member] :]
+        return re.findall(r"GRADBUS_ELATE: .* (\d+) versions? of training", since_healing)
 
     last = loser.rounds()[-1]
     wait_for(lambda: winner.version() >= last.version)

@@ -369,6 +369,14 @@ static void check_replacement(const struct trainer *trainer, const struct model 
           last->version, model->version);
 }
 
+void invariants_check_loss_notice(const struct trainer *trainer) {
+    bool is_any_lost = false;
+    for (const struct model *model = models; model < models + seen.models; model++)
+        is_any_lost |= model->version && !contains(seen.head, model);
+    CHECK(is_any_lost || seen.adoptions > 1, "%s is told of lost versions, but none has been lost",
+          trainer->standing.enrolment.identity.name);
+}
+
 void invariants_check_model(const struct trainer *trainer, bool by_result) {
     const struct position *position = &trainer->standing.enrolment.position;
     if (!position->stamp)

@@ -267,6 +267,8 @@ void invariants_note_rival(const struct round_coordinator *coordinator);
 void invariants_note_rival_elected(const struct round_coordinator *coordinator);
 /* The trainer has reached a new position, by applying a result or otherwise. */
 void invariants_check_model(const struct trainer *trainer, bool by_result);
+/* The trainer has been given GRADBUS_ELATE for lost versions. */
+void invariants_check_loss_notice(const struct trainer *trainer);
 uint32_t invariants_gradient_count(void);
 /* The first `settled` gradients have had time to count. */
 void invariants_check_end(uint32_t settled);

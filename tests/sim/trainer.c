@@ -263,6 +263,8 @@ static bool allocate_snapshot(struct trainer *trainer) {
 /* The trainer exits, loads a checkpoint, or gives up its own model. */
 static void handle_model_loss(struct trainer *trainer, int status) {
     trace("%s is told: %s", name_of(trainer), error_text());
+    if (status == GRADBUS_ELATE)
+        invariants_check_loss_notice(trainer);
     counters[status == GRADBUS_ELATE         ? COUNTER_LOST_VERSIONS
              : status == GRADBUS_EMODEL_LOST ? COUNTER_LOST_MODEL
                                              : COUNTER_CONFLICT]++;

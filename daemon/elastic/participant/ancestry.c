@@ -27,6 +27,13 @@ static enum ancestry compare_with_common_model(struct contributor *contributor) 
                : ANCESTRY_AWAITS_BETTER;
 }
 
+/* Each count can only be too high: the first if `old` is from this model epoch, as when a newcomer
+ * has heard of it from the others, and the second if the head has many more branches. */
+static uint64_t count_lost(const struct participant *participant, struct position old) {
+    return MIN(position_versions_lost(old, participant->cluster_status.first),
+               position_versions_lost(old, participant->head));
+}
+
 static void note_common_model(struct contributor *contributor) {
     const struct participant *participant = contributor->participant;
     const struct cluster_status *cluster_status = &participant->cluster_status;
@@ -36,9 +43,9 @@ static void note_common_model(struct contributor *contributor) {
             seen->incarnation == cluster_status->incarnation ||
             (!seen->model_epoch && contributor->position.stamp == cluster_status->first.stamp);
         uint64_t lost = MAX(was_there ? cluster_status->lost_versions : 0,
-                            position_versions_lost(seen->position, cluster_status->first));
+                            count_lost(participant, seen->position));
         if (seen->model_epoch && position_was_common(contributor->position))
-            lost = MAX(lost, position_versions_lost(contributor->position, cluster_status->first));
+            lost = MAX(lost, count_lost(participant, contributor->position));
         contributor->lost_versions += lost;
     }
     *seen = (struct last_seen_model){cluster_status->incarnation, cluster_status->model_epoch,

@@ -20,7 +20,7 @@ static void request(struct nccl_lease *lease) {
 
 void nccl_lease_init(struct nccl_lease *lease, struct group_page_layout *page,
                      struct signal_slot *slot) {
-    *lease = (struct nccl_lease){page, slot, .given_ns = clock_now_ns()};
+    *lease = (struct nccl_lease){page, slot};
     request(lease);
 }
 
@@ -39,35 +39,30 @@ static void publish(struct nccl_lease *lease) {
     atomic_store_explicit(&lease->slot->lease_end, end, memory_order_relaxed);
 }
 
-static void note_given(struct nccl_lease *lease) {
-    uint64_t given = atomic_load_explicit(&lease->page->leases_given, memory_order_acquire);
-    if (given != lease->given) {
-        lease->given = given;
-        lease->given_ns = clock_now_ns();
-    }
-}
-
 void nccl_lease_renew(struct nccl_lease *lease) {
     if (signal_has_reached(&lease->page->lease_granted, lease->request)) {
         lease->end_ns = lease->requested_ns + LEASE_NS;
         request(lease);
     }
     publish(lease);
-    note_given(lease);
 }
 
-/* Returns whether no lease that this node has given is valid, and it will give none. */
-static bool close_leases(struct nccl_lease *lease) {
-    note_given(lease);
-    uint64_t given = lease->given;
-    return given >= LEASES_CLOSED || (clock_now_ns() - lease->given_ns >= LEASE_NS + MARGIN_NS &&
-                                      atomic_compare_exchange_strong_explicit(
-                                          &lease->page->leases_given, &given, given + LEASES_CLOSED,
-                                          memory_order_acq_rel, memory_order_relaxed));
-}
-
-void nccl_lease_await_other_nodes(struct nccl_lease *lease) {
-    while (!atomic_load_explicit(&lease->page->has_failed_everywhere, memory_order_acquire) &&
-           !close_leases(lease))
+/* It waits even if no lease is out, since a node may need one for a call that has succeeded here.
+ */
+void nccl_lease_await_other_nodes(const struct nccl_lease *lease) {
+    _Atomic uint64_t *leases_given = &lease->page->leases_given;
+    uint64_t seen = 0, seen_ns = clock_now_ns();
+    while (!atomic_load_explicit(&lease->page->has_failed_everywhere, memory_order_acquire)) {
+        uint64_t given = atomic_load_explicit(leases_given, memory_order_acquire);
+        if (given >= LEASES_CLOSED)
+            return;
+        if (given != seen) {
+            seen = given;
+            seen_ns = clock_now_ns();
+        } else if (clock_now_ns() - seen_ns >= LEASE_NS + MARGIN_NS) {
+            atomic_compare_exchange_strong_explicit(leases_given, &given, given + LEASES_CLOSED,
+                                                    memory_order_acq_rel, memory_order_relaxed);
+        }
         usleep(POLL_US);
+    }
 }

@@ -21,8 +21,6 @@ struct nccl_lease {
     uint64_t end_ns;     /* 0 before the first grant */
     uint32_t gpu_clock;  /* the last reading that the gate has published */
     uint64_t reading_ns; /* no earlier than that was taken */
-    uint64_t given;      /* the page's count of leases */
-    uint64_t given_ns;   /* no earlier than the last of them */
 };
 
 /* Makes the first request. */
@@ -31,4 +29,4 @@ void nccl_lease_init(struct nccl_lease *lease, struct group_page_layout *page,
 /* Call many times in a lease's length. */
 void nccl_lease_renew(struct nccl_lease *lease);
 /* After the group has failed on this node: returns once no other node can accept a result. */
-void nccl_lease_await_other_nodes(struct nccl_lease *lease);
+void nccl_lease_await_other_nodes(const struct nccl_lease *lease);

@@ -16,6 +16,7 @@ from tools import (
     GRADBUSD,
     PATIENCE,
     PROBE,
+    ROOT,
     admitted,
     enter,
     finish,
@@ -25,11 +26,14 @@ from tools import (
     unshare,
 )
 
+VERSION = int(
+    re.findall(r"CLUSTER_VERSION = (\d+)", (ROOT / "daemon/cluster/node.h").read_text())[0]
+)
 GREETING_BYTES = 48
 PROOF_BYTES = 48
 
 
-def greeting(version=4):
+def greeting(version=VERSION):
     return b"gradbus\n" + struct.pack("<II", version, version) + os.urandom(32)
 
 
@@ -189,7 +193,7 @@ def test_only_the_coordinator_admits(start_node, head):
 
 BAD_STARTS = {
     "does not speak gradbus's cluster protocol": b"GET /\n",
-    "speaks cluster protocol 1, and this daemon 4; upgrade": greeting(1),
+    f"speaks cluster protocol 1, and this daemon {VERSION}; upgrade": greeting(1),
     "oversized frame (4294967295 bytes": greeting() + proof_header(2**32 - 1),
     "oversized frame (17 bytes": greeting() + proof_header(17),
     "truncated frame": greeting() + proof_header() + b"half",

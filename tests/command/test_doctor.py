@@ -156,12 +156,15 @@ def test_it_says_which_engine_jobs_get_and_why(start_daemon, folder, monkeypatch
     (folder / "control").touch()
     assert engine("any") == 'ok "ranks" if the ranks share GPUs under MPS'
 
-    (folder / "nccl.c").write_text("int ncclGetVersion(int *v) { *v = 22203; return 0; }")
-    run("gcc", "-shared", folder / "nccl.c", "-o", folder / "libnccl.so.2")
+    (folder / "nccl.c").write_text("int ncclGetVersion(int *v) { *v = VERSION; return 0; }")
+    build_nccl = ["gcc", "-shared", folder / "nccl.c", "-o", folder / "libnccl.so.2"]
+    run(*build_nccl, "-DVERSION=22803")
     doctor = [GRADBUS, "doctor", "--socket", daemon.socket]
     assert '"ranks" if each rank has its own GPU' in run(*doctor, GRADBUS_GPU_ENGINE="any")
     apart = {"GRADBUS_GPU_ENGINE": "any", "CUDASIM_PEERS": "none"}
     assert '"nccl" if the ranks cannot map' in run(*doctor, **apart)
+    run(*build_nccl, "-DVERSION=22707")
+    assert '"worker" if the ranks cannot map' in run(*doctor, **apart)
     (folder / "libnccl.so.2").write_text("")
     assert '"worker" if the ranks cannot map' in run(*doctor, **apart)
     assert engine("nccl", status=1).startswith('FAIL "nccl" cannot work')

@@ -206,7 +206,7 @@ static int admit(struct coordinator *coordinator, struct link *link, struct join
     return 0;
 }
 
-static void refuse(struct link *link, enum refusal refusal, const char *reason) {
+static void refuse(struct link *link, enum admission_refusal refusal, const char *reason) {
     link_send(link, FRAME_REFUSE, refusal, reason, strlen(reason));
     link_free(&link);
 }

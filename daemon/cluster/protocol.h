@@ -28,7 +28,7 @@ enum frame_kind {
 };
 
 /* In a refusal's `epoch`. */
-enum refusal { REFUSAL_OTHER, REFUSAL_NAME_TAKEN };
+enum admission_refusal { REFUSAL_OTHER, REFUSAL_NAME_TAKEN };
 
 /* Followed by the payload, padding to FRAME_ALIGNMENT, and the tag. */
 struct frame {

@@ -17,8 +17,8 @@ enum { POLL_US = 200 };
 static struct {
     pthread_t thread;
     bool is_started;
-    sem_t has_work; /* releases the next two */
-    int (*launch)(void *argument);
+    sem_t has_work;                /* releases the next two */
+    int (*launch)(void *argument); /* NULL ends the thread */
     void *argument;
     _Atomic bool is_running; /* releases the next two */
     int status;
@@ -35,12 +35,18 @@ static void await_work(void) {
 static void *run_thread(UNUSED void *argument) {
     for (;;) {
         await_work();
+        if (!launcher.launch)
+            return NULL;
         launcher.status = launcher.launch(launcher.argument);
         if (launcher.status < 0)
             launcher.reason = error_save();
         atomic_store_explicit(&launcher.is_running, false, memory_order_release);
     }
-    return NULL;
+}
+
+static void await_idle(void) {
+    while (atomic_load_explicit(&launcher.is_running, memory_order_acquire))
+        usleep(POLL_US);
 }
 
 int launcher_begin(int (*launch)(void *argument), void *argument) {
@@ -51,7 +57,7 @@ int launcher_begin(int (*launch)(void *argument), void *argument) {
             return status;
         launcher.is_started = true;
     }
-    launcher_await(launcher.argument);
+    await_idle();
     launcher.launch = launch;
     launcher.argument = argument;
     atomic_store_explicit(&launcher.is_running, true, memory_order_relaxed);
@@ -70,10 +76,14 @@ int launcher_poll(const void *argument) {
     return launcher.status;
 }
 
-void launcher_await(const void *argument) {
+void launcher_end(const void *argument) {
     if (argument != launcher.argument)
         return;
-    while (atomic_load_explicit(&launcher.is_running, memory_order_acquire))
-        usleep(POLL_US);
+    await_idle();
+    launcher.launch = NULL;
     launcher.argument = NULL;
+    sem_post(&launcher.has_work);
+    pthread_join(launcher.thread, NULL);
+    sem_destroy(&launcher.has_work);
+    launcher.is_started = false;
 }

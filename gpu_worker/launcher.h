@@ -6,5 +6,5 @@
 int launcher_begin(int (*launch)(void *argument), void *argument);
 /* Gives 1 if no launch with this argument is running, 0 if one is, or the failure of the last. */
 int launcher_poll(const void *argument);
-/* Waits until no launch with this argument is running, and forgets its failure. */
-void launcher_await(const void *argument);
+/* If the last launch had this argument: waits for it, and ends the thread until the next. */
+void launcher_end(const void *argument);

@@ -77,7 +77,7 @@ void nccl_communicators_abort(struct nccl_communicators *communicators) {
     GPU_ENTER(status, communicators->devices[0]->gpu);
     (void)status; /* after a fault it fails, and the launch must still end */
     abort_on_all_rails(communicators, nccl_pair_abort_parent);
-    launcher_await(communicators);
+    launcher_end(communicators);
     abort_on_all_rails(communicators, nccl_pair_abort_child);
     free(communicators->calls);
     communicators->calls = NULL;

@@ -199,9 +199,9 @@ def test_a_reload_changes_a_quota_under_a_running_job_and_a_bad_one_fails(system
     wait_for(lambda: daemon_of(system, USER_ID)["users"][0]["host_memory"]["limit"] == 20 << 20)
     assert "quota of host memory is 20 MiB" in job[0].ask(f"alloc {20 << 20}")
     system.run(f"echo 'memry = 1G' >>{CONFIG}; ! systemctl reload gradbus")
-    assert any(
-        re.match(rf"{CONFIG}:\d+: unknown key", entry["MESSAGE"]) for entry in journal(system)
-    )
+    # A sync of the journal does not wait for a process's output.
+    cause = re.compile(rf"{CONFIG}:\d+: unknown key")
+    wait_for(lambda: any(cause.match(entry["MESSAGE"]) for entry in journal(system)))
     system.run(f"sed -i '/memry/d; s/20M/1G/' {CONFIG}; systemctl reload gradbus")
     together(job, "sum 1")
     assert system.show("MainPID") == pid

@@ -85,7 +85,9 @@ void log_with(int priority, const struct log_field *fields, const char *text) {
         return;
     char line[LINE_BYTES];
     escape(line, sizeof line, text);
-    if (journal >= 0) {
+    /* An error may be the last line. The journal cannot tell the unit of a datagram whose sender
+     * has exited, but it knows that of standard error. */
+    if (journal >= 0 && (priority > LOG_ERR || fields)) {
         send_to_journal(priority, fields, line);
         return;
     }
@@ -95,7 +97,11 @@ void log_with(int priority, const struct log_field *fields, const char *text) {
     }
     /* A line is dropped rather than let a full pipe stop the event loop. */
     struct pollfd output = {.fd = STDERR_FILENO, .events = POLLOUT};
-    if (poll(&output, 1, 0) == 1)
+    if (poll(&output, 1, 0) != 1)
+        return;
+    if (journal >= 0)
+        dprintf(STDERR_FILENO, "<%d>%s\n", priority, line);
+    else
         dprintf(STDERR_FILENO, "%s: %s%s\n", program_invocation_short_name,
                 priority == LOG_WARNING ? "warning: " : "", line);
 }

@@ -32,3 +32,8 @@ int nccl_check(ncclResult_t result, const char *what) {
     return ERROR(GRADBUS_EDEVICE, "%s failed: %s: %.200s (NCCL_DEBUG=WARN tells more)", what,
                  nccl.ncclGetErrorString(result), nccl.ncclGetLastError(NULL));
 }
+
+int nccl_end_group(int status) {
+    ncclResult_t ended = nccl.ncclGroupEnd();
+    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
+}

@@ -36,5 +36,7 @@ int nccl_functions_load(void);
 
 /* Gives 0 for ncclInProgress too. */
 int nccl_check(ncclResult_t result, const char *what);
+/* Ends the open group in any case. Gives `status` if that is a failure, or else the group's. */
+int nccl_end_group(int status);
 
 #define NCCL(function, ...) nccl_check(nccl.function(__VA_ARGS__), #function)

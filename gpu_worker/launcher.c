@@ -16,11 +16,10 @@ enum { POLL_US = 200 };
 
 static struct {
     pthread_t thread;
-    bool is_started;
     sem_t has_work;                /* releases the next two */
     int (*launch)(void *argument); /* NULL ends the thread */
-    void *argument;
-    _Atomic bool is_running; /* releases the next two */
+    void *argument;                /* NULL while there is no thread */
+    _Atomic bool is_running;       /* releases the next two */
     int status;
     struct error_copy reason;
 } launcher;
@@ -50,12 +49,11 @@ static void await_idle(void) {
 }
 
 int launcher_begin(int (*launch)(void *argument), void *argument) {
-    if (!launcher.is_started) {
+    if (!launcher.argument) {
         sem_init(&launcher.has_work, 0, 0);
         int status = thread_start(&launcher.thread, "gradbusd-nccl", run_thread, NULL);
         if (status < 0)
             return status;
-        launcher.is_started = true;
     }
     await_idle();
     launcher.launch = launch;
@@ -85,5 +83,4 @@ void launcher_end(const void *argument) {
     sem_post(&launcher.has_work);
     pthread_join(launcher.thread, NULL);
     sem_destroy(&launcher.has_work);
-    launcher.is_started = false;
 }

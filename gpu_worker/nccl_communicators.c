@@ -34,11 +34,6 @@ int nccl_communicators_make_ids(struct notice *notice, uint32_t rails) {
     return status;
 }
 
-static int end_group(int status) {
-    ncclResult_t ended = nccl.ncclGroupEnd();
-    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
-}
-
 /* Connects all rails or, without ids, splits them. */
 static int take_step(struct nccl_communicators *communicators, const struct notice *ids,
                      uint32_t nodes, uint32_t own) {
@@ -53,7 +48,7 @@ static int take_step(struct nccl_communicators *communicators, const struct noti
                  : ids       ? nccl_pair_connect(pair, ids->rail_ids[rail], nodes, own)
                              : nccl_pair_split(pair);
     }
-    return end_group(status);
+    return nccl_end_group(status);
 }
 
 int nccl_communicators_build(struct nccl_communicators *communicators, const struct notice *ids,
@@ -151,7 +146,7 @@ static int launch_calls(void *argument) {
         return status;
     for (size_t index = 0; index < communicators->call_count && status == 0; index++)
         status = call_nccl(communicators, &communicators->calls[index]);
-    return end_group(status);
+    return nccl_end_group(status);
 }
 
 int nccl_communicators_end(struct nccl_communicators *communicators) {

@@ -77,19 +77,14 @@ uint64_t gate_hash_call(const struct descriptor *call) {
     return hash_bytes(HASH_SEED, fields, sizeof fields);
 }
 
-/* Every byte differs between ranks, so a wrong address or a lost access changes the sum. */
-static uint32_t pattern_of(uint32_t rank) {
-    return 0x01010101U * (rank + 1);
-}
-
 static CUdeviceptr own_page(const struct gate *gate, size_t offset) {
     return gate->scratch->range.start + offset;
 }
 
 static int write_pattern(const struct gate *gate) {
-    int status =
-        DRIVER(cuMemsetD8Async, own_page(gate, offsetof(struct gate_page, pattern)),
-               (unsigned char)pattern_of(gate->common.rank), sizeof(uint32_t), gate->check_stream);
+    int status = DRIVER(cuMemsetD8Async, own_page(gate, offsetof(struct gate_page, pattern)),
+                        (unsigned char)gate_pattern_of(gate->common.rank), sizeof(uint32_t),
+                        gate->check_stream);
     return status < 0 ? status : DRIVER(cuStreamSynchronize, gate->check_stream);
 }
 
@@ -185,7 +180,7 @@ int gpu_gate_check(struct channel *channel, uint32_t *wrong_rank) {
         status = DRIVER(cuStreamSynchronize, gate->check_stream);
     *wrong_rank = 0;
     while (*wrong_rank < gate->common.ranks &&
-           sums[*wrong_rank] == pattern_of(*wrong_rank) + pattern_of(gate->common.rank))
+           sums[*wrong_rank] == gate_pattern_of(*wrong_rank) + gate_pattern_of(gate->common.rank))
         ++*wrong_rank;
     return status;
 }

@@ -39,3 +39,9 @@ uint64_t gate_hash_call(const struct descriptor *call);
 /* Frees what is not the driver's, for a GPU that has failed or is still busy. `gate` may be NULL.
  */
 void gate_forget(struct gate *gate);
+
+/* A rank's part of the known sum. No byte is 0, and each differs from the nearby ranks', so a wrong
+ * address or a lost access changes the sum. */
+static inline uint32_t gate_pattern_of(uint32_t rank) {
+    return 0x01010101U * (rank % UINT8_MAX + 1);
+}

@@ -268,8 +268,7 @@ static int send_and_receive(const struct nccl_communicator *communicator,
             status = NCCL(ncclRecv, call->recv + to, bytes, ncclUint8, (int)peer,
                           communicator->pair.child, stream);
     }
-    ncclResult_t ended = nccl.ncclGroupEnd();
-    return status < 0 ? status : nccl_check(ended, "ncclGroupEnd");
+    return nccl_end_group(status);
 }
 
 /* Only an alltoall takes less than whole cells. */

@@ -32,11 +32,6 @@ int gpu_nccl_open(struct channel *channel, const struct gpu *gpu, char *id) {
     return status;
 }
 
-/* It is never 0, and its sum over the ranks changes with any one of them. */
-static uint32_t pattern_of(uint32_t rank) {
-    return 0x01010101U * (rank % UINT8_MAX + 1);
-}
-
 static int sum_patterns(const struct gate *gate, uint32_t rank, uint64_t timeout_ns,
                         uint32_t *sum) {
     CUdeviceptr word = gate->private_page + offsetof(struct gate_page, pattern);
@@ -44,7 +39,7 @@ static int sum_patterns(const struct gate *gate, uint32_t rank, uint64_t timeout
         {1, .kind = KIND_ALLREDUCE, .dtype = GRADBUS_U32, .op = GRADBUS_SUM},
         pointer_of(word),
         pointer_of(word)};
-    int status = DRIVER(cuMemsetD8Async, word, (unsigned char)pattern_of(rank), sizeof *sum,
+    int status = DRIVER(cuMemsetD8Async, word, (unsigned char)gate_pattern_of(rank), sizeof *sum,
                         gate->check_stream);
     if (status == 0)
         status =
@@ -67,7 +62,7 @@ int gpu_nccl_connect(struct channel *channel, const char *id, uint64_t timeout_n
     if (status == 0)
         status = sum_patterns(gate, group->rank, timeout_ns, &rest);
     for (uint32_t rank = 0; rank < group->size; rank++)
-        rest -= pattern_of(rank);
+        rest -= gate_pattern_of(rank);
     *is_right = rest == 0;
     return status < 0 && status != GRADBUS_ETIMEOUT ? group_fail_here(group, status) : status;
 }

@@ -20,9 +20,8 @@ enum {
 static struct history {
     _Atomic uint64_t version;
     struct entry {
-
         _Atomic uint64_t begun, accepted; /* submissions */
-        bool may_have_lost;
+        _Atomic uint64_t restarts;        /* of any daemon, while the trainer lived */
         _Atomic uint64_t version;
         double model[TRAINERS];
     } trainers[TRAINERS];
@@ -30,6 +29,7 @@ static struct history {
 } * history;
 
 static gradbus_accumulator_options options;
+static bool is_cluster;
 
 static void contribute(gradbus_accumulator *handle, int index) {
     struct entry *own = &history->trainers[index];
@@ -70,14 +70,30 @@ static void apply(gradbus_accumulator *handle, double *model) {
         history->version = receipt.version;
 }
 
+/* The only daemon may die with results that it has announced and nobody has taken. Those are lost,
+ * and no others: `apply` would see a second result for one that had been taken. */
+static uint32_t await_events(gradbus_accumulator *handle, const struct entry *own) {
+    uint32_t events;
+    int status;
+    while ((status = gradbus_accumulator_wait(handle, GRADBUS_EVENTS_TO_ACT_ON, &events, NULL)) ==
+           GRADBUS_ELATE) {
+        gradbus_standing standing = {.size = sizeof standing};
+        OK(gradbus_accumulator_inspect(handle, &standing));
+        uint64_t most = is_cluster ? 0 : own->restarts * MAX(options.parallel, 1);
+        REQUIRE_THAT(standing.lost_versions && standing.lost_versions <= most, "%s",
+                     gradbus_last_error());
+    }
+    OK(status);
+    return events;
+}
+
 static _Noreturn void train(int index, int node) {
     struct entry *own = &history->trainers[index];
     gradbus_accumulator *handle = member_join_as(index, node, COUNT, GRADBUS_F32, options).handle;
     gradbus_part part = {own->model, sizeof own->model};
     for (gradbus_standing standing = {0};; own->version = standing.version) {
-        uint32_t events;
+        uint32_t events = await_events(handle, own);
         int status = 0;
-        OK(gradbus_accumulator_wait(handle, GRADBUS_EVENTS_TO_ACT_ON, &events, NULL));
         if (events & HAS_STATE)
             status = gradbus_accumulator_take_state(handle, &part, 1, NULL);
         else if (events & WANTS_STATE)
@@ -132,9 +148,9 @@ static void await_rounds(void) {
     AWAIT(all_are_past(version));
 }
 
-static void restart_daemon(int node, bool is_cluster) {
+static void restart_daemon(int node) {
     for (const struct place *place = places; place < places + AT_ONCE; place++)
-        history->trainers[place->trainer].may_have_lost = true;
+        history->trainers[place->trainer].restarts++;
     daemon_select(node);
     daemon_signal(SIGKILL);
     if (is_cluster)
@@ -143,11 +159,11 @@ static void restart_daemon(int node, bool is_cluster) {
         daemon_restart(NULL);
 }
 
-static void inject_fault(uint64_t *rng, int turn, bool is_cluster) {
+static void inject_fault(uint64_t *rng, int turn) {
     struct place *place = &places[random_below(rng, AT_ONCE)];
     usleep((useconds_t)random_below(rng, 3000));
     if (turn % 8 == 7) {
-        restart_daemon(is_cluster ? turn / 8 % 3 : 0, is_cluster);
+        restart_daemon(is_cluster ? turn / 8 % 3 : 0);
     } else if (turn % 4 == 2) {
         kill(place->pid, SIGSTOP);
         usleep((useconds_t)random_below(rng, 30000));
@@ -168,7 +184,7 @@ static void check_counts(void) {
         for (const struct place *place = places; place < places + AT_ONCE; place++)
             is_alive |= place->trainer == index;
         /* Gradients for the rounds after the last are still open. */
-        uint64_t least = entry->may_have_lost || is_alive ? 0 : entry->accepted;
+        uint64_t least = entry->restarts || is_alive ? 0 : entry->accepted;
         REQUIRE_THAT(counted >= least && counted <= entry->begun,
                      "%ju gradients of trainer %d count, of %ju to %ju", (uintmax_t)counted, index,
                      (uintmax_t)entry->accepted, (uintmax_t)entry->begun);
@@ -179,7 +195,7 @@ static void churn(const char *placement, int turns, gradbus_accumulator_options 
     uint64_t rng = (uint64_t)turns;
     history =
         mmap(NULL, sizeof *history, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-
+    is_cluster = strcmp(placement, "0000") != 0;
     started = 0;
     options = given;
     options.divide_by = GRADBUS_DIVIDE_BY_NOTHING;
@@ -189,7 +205,7 @@ static void churn(const char *placement, int turns, gradbus_accumulator_options 
     }
     await_rounds();
     for (int turn = 0; turn < turns; turn++)
-        inject_fault(&rng, turn, strcmp(placement, "0000") != 0);
+        inject_fault(&rng, turn);
     await_rounds();
     for (const struct place *place = places; place < places + AT_ONCE; place++)
         end(place);

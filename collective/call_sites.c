@@ -12,6 +12,10 @@ static struct site_text defuse(const char *chars, size_t most) {
     return site;
 }
 
+struct site_text call_site_defuse(const struct site_text *site) {
+    return defuse(site->chars, SITE_BYTES);
+}
+
 struct site_text call_site_text(const struct channel_map *map, uint32_t local_rank, uint32_t site) {
     if (site <= SITE_UNKNOWN || site >= SITE_TABLE_BYTES)
         return (struct site_text){0};
@@ -74,8 +78,14 @@ void waiters_add(struct waiters *waiters, struct site_text site, uint32_t title)
 
 void waiters_merge(struct waiters *waiters, const struct waiters *other) {
     for (size_t index = 0; index < ARRAY_LENGTH(other->at); index++)
-        add_ranks(waiters, defuse(other->at[index].site.chars, SITE_BYTES),
-                  &other->at[index].ranks);
+        add_ranks(waiters, call_site_defuse(&other->at[index].site), &other->at[index].ranks);
+}
+
+struct site_text waiters_site_of(const struct waiters *waiters, uint32_t title) {
+    for (size_t index = 0; index < ARRAY_LENGTH(waiters->at); index++)
+        if (rank_set_has(&waiters->at[index].ranks, title))
+            return call_site_defuse(&waiters->at[index].site);
+    return (struct site_text){0};
 }
 
 void waiters_describe(const struct waiters *waiters, struct text *text) {

@@ -3,11 +3,8 @@
 
 #include "shm/ring.h"
 
-/* Empty if the site is not known. It lives to the end of the full expression. */
-struct site_text {
-    char chars[SITE_BYTES];
-};
-
+/* Makes a site that came in a message terminated and safe to print. */
+struct site_text call_site_defuse(const struct site_text *site);
 struct site_text call_site_text(const struct channel_map *map, uint32_t local_rank, uint32_t site);
 /* Empty if the rank's ring does not hold that operation. */
 struct site_text call_site_of(const struct channel_map *map, uint32_t local_rank,
@@ -37,5 +34,7 @@ struct waiters {
 
 void waiters_add(struct waiters *waiters, struct site_text site, uint32_t title);
 void waiters_merge(struct waiters *waiters, const struct waiters *other);
+/* Empty if that rank's site has not been kept. */
+struct site_text waiters_site_of(const struct waiters *waiters, uint32_t title);
 /* Appends "; ranks 0 and 2 wait at train.py:88", or nothing. */
 void waiters_describe(const struct waiters *waiters, struct text *text);

@@ -143,8 +143,9 @@ void match_explain_sites(const struct sides *sides, const struct group_page *gro
     for (size_t index = 0; index < sides->count; index++) {
         if (!*sides->sites[index].chars)
             continue;
+        uint32_t rank = sides->ranks[index];
         text_append(text, is_first ? "; rank %u called it" : ", rank %u",
-                    group_page_title(group_page, sides->ranks[index]));
+                    group_page ? group_page_title(group_page, rank) : rank);
         call_site_append(sides->sites[index], text);
         is_first = false;
     }

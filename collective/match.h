@@ -31,7 +31,8 @@ struct sides {
 /* Appends who passed what, the smaller sides first. Returns the sides, without their sites. */
 struct sides match_explain(const struct descriptor *descriptors,
                            const struct group_page *group_page, struct text *text);
-/* Appends "; rank 2 called it at train.py:90, rank 0 at train.py:88", for the known sites. */
+/* Appends "; rank 2 called it at train.py:90, rank 0 at train.py:88", for the known sites. The page
+ * is NULL for a group that has yet to form. */
 void match_explain_sites(const struct sides *sides, const struct group_page *group_page,
                          struct text *text);
 /* Both, for a group on one node. */

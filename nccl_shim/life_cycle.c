@@ -10,6 +10,15 @@
 
 #define ERROR_NULL_RESULT() ERROR(GRADBUS_EINVAL, "there is nowhere to store the result")
 
+static void forget_caller(UNUSED const int *scope) {
+    gradbus_call_from(NULL);
+}
+
+/* Until the function returns, joins and splits count as made by its caller. */
+#define AS_CALLER()                                                      \
+    __attribute__((cleanup(forget_caller))) UNUSED const int scope_ = 0; \
+    gradbus_call_from(__builtin_return_address(0))
+
 static int make_id(bool is_local, struct nccl_id *id) {
     struct bootstrap *bootstrap;
     int status = id ? bootstrap_choose(communicators_find_bootstrap(), is_local, &bootstrap)
@@ -71,17 +80,20 @@ static nccl_result init(struct communicator **made, int size, const struct nccl_
 
 NCCL_API(nccl_result, ncclCommInitRank, struct communicator **made, int size, struct nccl_id id,
          int rank) {
+    AS_CALLER();
     return init(made, size, &id, rank, NULL);
 }
 
 NCCL_API(nccl_result, ncclCommInitRankConfig, struct communicator **made, int size,
          struct nccl_id id, int rank, const struct nccl_config *config) {
+    AS_CALLER();
     return init(made, size, &id, rank, config);
 }
 
 /* All ranks pass the same ids, and one is enough. */
 NCCL_API(nccl_result, ncclCommInitRankScalable, struct communicator **made, int size, int rank,
          int id_count, const struct nccl_id *ids, const struct nccl_config *config) {
+    AS_CALLER();
     for (int index = 1; ids && index < id_count; index++)
         if (memcmp(&ids[index], ids, sizeof *ids) != 0)
             bootstrap_drop_id(&ids[index]);
@@ -89,6 +101,7 @@ NCCL_API(nccl_result, ncclCommInitRankScalable, struct communicator **made, int 
 }
 
 NCCL_API(nccl_result, ncclCommInitAll, struct communicator **made, int count, const int *devices) {
+    AS_CALLER();
     struct nccl_id id;
     if (!made || count < 0)
         return result_of(ERROR(GRADBUS_EINVAL, "there is no room for %d communicators", count));
@@ -138,6 +151,7 @@ static int split_revoked(struct communicator *parent, int color, int key,
 
 NCCL_API(nccl_result, ncclCommSplit, struct communicator *parent, int color, int key,
          struct communicator **made, UNUSED const struct nccl_config *config) {
+    AS_CALLER();
     int status = made ? communicator_enter(parent) : ERROR_NULL_RESULT();
     if (status < 0)
         return grouping_result(status);
@@ -175,6 +189,7 @@ static int start_shrink(const struct communicator *parent, const int *excluded, 
 
 NCCL_API(nccl_result, ncclCommShrink, struct communicator *parent, const int *excluded, int count,
          struct communicator **made, UNUSED const struct nccl_config *config, int flags) {
+    AS_CALLER();
     if (!made || !excluded || count < 1)
         return grouping_result(made ? ERROR(GRADBUS_EINVAL, "no rank is to be left out")
                                     : ERROR_NULL_RESULT());

@@ -124,6 +124,21 @@ enum verb {
     VERB_MAP, /* the buffer with that id */
 };
 
+/* The call that such a request stands for, or NULL if the library makes it on its own account. */
+static inline const char *verb_call_name(uint32_t verb) {
+    static const char *const names[VERB_MAP] = {
+        [VERB_SUBMIT] = "submit",
+        [VERB_SKIP] = "skip",
+        [VERB_RELEASE] = "release",
+        [VERB_GIVE] = "give_state",
+        [VERB_LOADED] = "take_state",
+        [VERB_RESTORE] = "set_version",
+        [VERB_BATCH_SIZE] = "set_batch_size",
+        [VERB_PARALLEL] = "set_parallel",
+    };
+    return verb < VERB_MAP ? names[verb] : NULL;
+}
+
 struct member_request {
     uint32_t verb;
     int32_t slot;        /* that the member is writing to */

@@ -11,11 +11,12 @@
 
 #include "base/error.h"
 #include "base/gpu.h"
+#include "base/site_text.h"
 #include "proto/accumulator.h"
 
 /* The version covers these messages, the layouts in shm/, and the way that collective/ cuts an
  * operation and uses a ring. A library and its daemon have the same one. */
-enum { WIRE_VERSION = 11, WIRE_MAGIC = 0x73756267 };
+enum { WIRE_VERSION = 12, WIRE_MAGIC = 0x73756267 };
 enum { WIRE_MAX_FDS = 4 };
 
 /* The first message and its reply have this layout in every version, so that each side can name the
@@ -129,7 +130,8 @@ struct gpu_share {
 
 struct wire_request {
     uint32_t type;
-    uint32_t member; /* which of the client's memberships, for requests about a group */
+    uint32_t member;       /* which of the client's memberships, for requests about a group */
+    struct site_text site; /* of a join, a split, a shrink, or a member's request that acts */
     union {
         struct {
             uint64_t bytes;

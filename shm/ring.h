@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "base/site_text.h"
 #include "shm/group_page.h"
 
 enum {
@@ -26,7 +27,7 @@ enum {
 };
 
 /* A call site's number is the offset of its text in the rank's table. */
-enum { SITE_UNKNOWN = 1, SITE_BYTES = 64, SITE_TABLE_BYTES = 16 << 10 };
+enum { SITE_UNKNOWN = 1, SITE_TABLE_BYTES = 16 << 10 };
 
 /* What a rank keeps of an operation, for the monitor. */
 struct past_call {

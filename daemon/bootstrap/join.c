@@ -36,6 +36,7 @@ static void report(const struct join *join, enum arrival_report_state state) {
     report->size = rendezvous->size;
     report->options = join->options;
     report->status = join->status;
+    report->waiters = rendezvous_waiters(rendezvous);
     text_copy(report->text, join->text, sizeof report->text);
     for (uint32_t rank = 0; rank < report->size; rank++)
         if (rendezvous->applicants[rank])
@@ -78,20 +79,29 @@ static void fail_and_remember(struct join *join, int status) {
 }
 
 int join_explain_timeout(uint64_t timeout_ns, const struct rank_set *absent, uint32_t size,
-                         const char *job, const char *shared) {
+                         const struct waiters *waiters, const char *job, const char *shared) {
     struct text ranks = {0};
+    struct text sites = {0};
     rank_set_describe(absent, &ranks);
+    waiters_describe(waiters, &sites);
     return ERROR(GRADBUS_ETIMEOUT,
-                 "waited %g s for %s of %u to join; check that every rank has started, with the "
+                 "waited %g s for %s of %u to join%s; check that every rank has started, with the "
                  "same job (\"%s\")%s %s",
-                 ns_to_seconds(timeout_ns), ranks.chars, size, job,
+                 ns_to_seconds(timeout_ns), ranks.chars, size, sites.chars, job,
                  strchr(shared, ' ') ? "," : " and", shared);
+}
+
+int join_explain_sites(int status, const struct sides *sides) {
+    struct text sites = {0};
+    match_explain_sites(sides, NULL, &sites);
+    return ERROR(status, "%s%s", error_text(), sites.chars);
 }
 
 static void time_out(struct join *join) {
     const struct rendezvous *rendezvous = &join->rendezvous;
     struct rank_set absent = rendezvous_awaited(rendezvous);
-    int status = join_explain_timeout(join->expired_ns, &absent, rendezvous->size,
+    const struct waiters waiters = rendezvous_waiters(rendezvous);
+    int status = join_explain_timeout(join->expired_ns, &absent, rendezvous->size, &waiters,
                                       rendezvous->job->name, "daemon");
     if (cluster_of(join)) {
         const char *trouble = cluster_trouble(cluster_of(join));
@@ -171,28 +181,32 @@ static struct join *find_by_name(const struct job *job, const char *name) {
     return NULL;
 }
 
-static int check_against_others(const struct join *join, const struct client *client, uint32_t rank,
-                                uint32_t size, uint32_t options) {
+static int check_against_others(const struct join *join, const struct applicant *applicant,
+                                uint32_t rank, uint32_t size, uint32_t options) {
     struct applicant *const *applicants = join->rendezvous.applicants;
+    const struct client *client = applicant->client;
     uint32_t other = 0;
     while (!applicants[other])
         other++;
-    if (size != join->rendezvous.size)
-        return ERROR(
-            GRADBUS_EMISMATCH, "rank %u (pid %d) gave a size of %u, rank %u (pid %d) a size of %u",
-            rank, client->pid, size, other, applicants[other]->client->pid, join->rendezvous.size);
-    if (options != join->options)
-        return ERROR(GRADBUS_EMISMATCH,
-                     "rank %u (pid %d) gave the flags %u, rank %u (pid %d) the flags %u", rank,
-                     client->pid, options, other, applicants[other]->client->pid, join->options);
+    if (size != join->rendezvous.size || options != join->options) {
+        bool is_size = size != join->rendezvous.size;
+        const char *what = is_size ? "a size of" : "the flags";
+        return join_explain_sites(
+            ERROR(GRADBUS_EMISMATCH, "rank %u (pid %d) gave %s %u, rank %u (pid %d) %s %u", rank,
+                  client->pid, what, is_size ? size : options, other,
+                  applicants[other]->client->pid, what,
+                  is_size ? join->rendezvous.size : join->options),
+            &(struct sides){2, {rank, other}, {applicant->site, applicants[other]->site}});
+    }
     if (applicants[rank])
         return ERROR(GRADBUS_EINVAL, "duplicate rank: pids %d and %d both claim rank %u",
                      applicants[rank]->client->pid, client->pid, rank);
     return 0;
 }
 
-static int find_join(struct client *client, const struct wire_request *request,
+static int find_join(const struct applicant *applicant, const struct wire_request *request,
                      struct join **found) {
+    struct client *client = applicant->client;
     uint32_t rank = (uint32_t)request->meet.rank;
     uint32_t size = (uint32_t)request->meet.size;
     uint32_t options = request->meet.options & GROUP_OPTIONS;
@@ -214,7 +228,7 @@ static int find_join(struct client *client, const struct wire_request *request,
         return status;
     if (!join)
         return join_new(client->job, request, options, found);
-    status = check_against_others(join, client, rank, size, options);
+    status = check_against_others(join, applicant, rank, size, options);
     if (status < 0) {
         fail_and_remember(join, status);
         mark_told(join, client, rank);
@@ -241,7 +255,7 @@ static void withdraw(struct client_subscription *subscription, const char *fate)
 
 int join_apply(struct applicant *applicant, const struct wire_request *request) {
     struct join *join = NULL;
-    int status = find_join(applicant->client, request, &join);
+    int status = find_join(applicant, request, &join);
     if (status < 0 || !join)
         return MIN(status, -1);
     struct rendezvous *rendezvous = &join->rendezvous;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "collective/match.h"
 #include "daemon/bootstrap/rendezvous.h"
 #include "daemon/internode/messages.h"
 #include "daemon/internode/remote_query.h"
@@ -34,7 +35,9 @@ struct join {
 int join_apply(struct applicant *applicant, const struct wire_request *request);
 /* `shared` is what the ranks must have in common besides the job. Returns GRADBUS_ETIMEOUT. */
 int join_explain_timeout(uint64_t timeout_ns, const struct rank_set *absent, uint32_t size,
-                         const char *job, const char *shared);
+                         const struct waiters *waiters, const char *job, const char *shared);
+/* Adds to this thread's last error where the two ranks called it. Returns the status. */
+int join_explain_sites(int status, const struct sides *sides);
 
 /* Fails the client's joins of that name. */
 void joins_withdraw_client(struct client *client, const char *name, const char *fate);

@@ -10,6 +10,7 @@ struct joining_node {
     struct list link;
     struct node node;
     uint64_t join_id, gpu_staging_bytes;
+    struct waiters waiters;
     uint32_t number; /* in the rank table, plus 1 */
 };
 
@@ -143,12 +144,18 @@ static int check_against_others(const struct entry *entry, const struct node *fr
     const struct arrived_rank *arrived = report->local_ranks;
     if (report->size != entry->size || report->options != entry->options) {
         bool is_size = report->size != entry->size;
-        return ERROR(GRADBUS_EMISMATCH,
-                     "rank %u (pid %d on node %s) gave %s %u, rank %u (pid %d on node %s) %s %u",
-                     arrived->rank, arrived->pid, from->name, is_size ? "a size of" : "the flags",
-                     is_size ? report->size : report->options, other, entry->ranks[other].pid,
-                     entry->ranks[other].joiner->node.name, is_size ? "a size of" : "the flags",
-                     is_size ? entry->size : entry->options);
+        int status =
+            ERROR(GRADBUS_EMISMATCH,
+                  "rank %u (pid %d on node %s) gave %s %u, rank %u (pid %d on node %s) %s %u",
+                  arrived->rank, arrived->pid, from->name, is_size ? "a size of" : "the flags",
+                  is_size ? report->size : report->options, other, entry->ranks[other].pid,
+                  entry->ranks[other].joiner->node.name, is_size ? "a size of" : "the flags",
+                  is_size ? entry->size : entry->options);
+        const struct sides sides = {2,
+                                    {arrived->rank, other},
+                                    {waiters_site_of(&report->waiters, arrived->rank),
+                                     waiters_site_of(&entry->ranks[other].joiner->waiters, other)}};
+        return join_explain_sites(status, &sides);
     }
     for (; arrived < report->local_ranks + report->head.count; arrived++)
         if (entry->ranks[arrived->rank].joiner)
@@ -166,6 +173,7 @@ static struct joining_node *new_joining_node(const struct node *from,
     if (joiner)
         *joiner = (struct joining_node){.node = *from,
                                         .join_id = report->head.id,
+                                        .waiters = report->waiters,
                                         .gpu_staging_bytes = report->gpu_staging_bytes};
     return joiner;
 }
@@ -185,6 +193,14 @@ static struct rank_set absent_from(const struct entry *entry) {
         if (!entry->ranks[rank].joiner)
             rank_set_add(&absent, rank);
     return absent;
+}
+
+static void time_out(struct entry *entry, const struct rank_set *absent, uint64_t timeout_ns) {
+    struct waiters waiters = {0};
+    LIST_FOR_EACH_OF (const struct joining_node, joiner, &entry->joiners)
+        waiters_merge(&waiters, &joiner->waiters);
+    fail(entry, join_explain_timeout(timeout_ns, absent, entry->size, &waiters, entry->key.job,
+                                     "user and coordinator"));
 }
 
 static void enrol(struct join_registry *registry, struct entry *entry, const struct node *from,
@@ -213,8 +229,7 @@ static void enrol(struct join_registry *registry, struct entry *entry, const str
     if (!rank_set_count(&absent))
         conclude(entry);
     else if (report->state == ARRIVAL_REPORT_EXPIRED)
-        fail(entry, join_explain_timeout(report->timeout_ns, &absent, entry->size, entry->key.job,
-                                         "user and coordinator"));
+        time_out(entry, &absent, report->timeout_ns);
 }
 
 static bool is_sound(struct arrival_report *report, size_t bytes) {

@@ -33,6 +33,7 @@ int applicant_new(struct client *client, const struct wire_request *request,
     if (!applicant)
         return ERROR_NO_MEMORY();
     *applicant = (struct applicant){.client = client,
+                                    .site = call_site_defuse(&request->site),
                                     .reply_socket = fd_take(&own_end),
                                     .timeout_ns = request->meet.timeout_ns,
                                     .member_id = ++client->last_member_id};
@@ -73,6 +74,14 @@ struct rank_set rendezvous_awaited(const struct rendezvous *rendezvous) {
         if (!rank_set_has(&rendezvous->accounted_for, rank))
             rank_set_add(&awaited, rank);
     return awaited;
+}
+
+struct waiters rendezvous_waiters(const struct rendezvous *rendezvous) {
+    struct waiters waiters = {0};
+    for (uint32_t rank = 0; rank < rendezvous->size; rank++)
+        if (rendezvous->applicants[rank])
+            waiters_add(&waiters, rendezvous->applicants[rank]->site, rank);
+    return waiters;
 }
 
 bool rendezvous_is_attended(const struct rendezvous *rendezvous) {

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "collective/call_sites.h"
 #include "daemon/core/group.h"
 #include "daemon/core/rank_table.h"
 
@@ -14,6 +15,7 @@ struct applicant {
     struct list link;                        /* in the client's applicants */
     struct client_subscription subscription; /* only in a join; the others hear from the parent */
     uint32_t rank;
+    struct site_text site;
     uint32_t member_id;  /* that it is to have */
     bool takes_minority; /* in a shrink */
     int reply_socket;
@@ -45,6 +47,8 @@ void applicant_free(struct applicant *applicant);
 void rendezvous_place(struct rendezvous *rendezvous, struct applicant *applicant, uint32_t rank);
 
 struct rank_set rendezvous_awaited(const struct rendezvous *rendezvous);
+/* The applicants on this node. */
+struct waiters rendezvous_waiters(const struct rendezvous *rendezvous);
 /* Whether an applicant on this node waits for it. */
 bool rendezvous_is_attended(const struct rendezvous *rendezvous);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "daemon/core/inquiry.h"
 #include "daemon/internode/internode.h"
 
 struct split {
@@ -10,6 +11,7 @@ struct split {
     struct group *parent;
     struct group_subscription subscription;
     bool has_offered;            /* it has sent the colours and keys of this node's ranks */
+    uint64_t expired_ns;         /* the timeout that has run out, or 0 */
     struct offered_rank ranks[]; /* by rank, until it concludes */
 };
 
@@ -125,15 +127,42 @@ void split_review(struct group *parent) {
         conclude(split);
 }
 
-static void on_overdue(struct rendezvous *rendezvous, uint64_t timeout_ns) {
-    struct group *parent = CONTAINER_OF(rendezvous, struct split, rendezvous)->parent;
-    struct rank_set absent = rendezvous_awaited(rendezvous);
+static struct inquired find_late(const struct split *split) {
+    const struct group *parent = split->parent;
+    struct inquired late = {0};
+    for (uint32_t local_rank = 0; local_rank < parent->group_page.size; local_rank++)
+        if (late.count < MOST_LOCATED &&
+            !rank_set_has(&split->rendezvous.accounted_for, parent->members[local_rank].rank))
+            inquired_add(&late, local_rank);
+    return late;
+}
+
+/* The ranks may have come while they were asked where they are. */
+static void time_out(struct group *parent, UNUSED const struct inquired *asked, void *splits) {
+    const struct split *split = split_of(parent);
+    if (!split || parent->splits != *(uint64_t *)splits)
+        return;
+    struct rank_set absent = rendezvous_awaited(&split->rendezvous);
+    const struct waiters waiters = rendezvous_waiters(&split->rendezvous);
+    const struct inquired late = find_late(split);
     struct text text = {0};
-    text_append(&text, "waited %g s for ", ns_to_seconds(timeout_ns));
+    text_append(&text, "waited %g s for ", ns_to_seconds(split->expired_ns));
     rank_set_describe(&absent, &text);
     text_append(&text, " to call split%s", parent->placement ? ", or for their nodes" : "");
+    waiters_describe(&waiters, &text);
+    inquired_explain(parent, &late, "split", &text);
     /* Other nodes say nothing until all their ranks have come, so nobody can be blamed. */
     group_fail(parent, GRADBUS_ETIMEOUT, text.chars, parent->placement ? NULL : &absent);
+}
+
+static void on_overdue(struct rendezvous *rendezvous, uint64_t timeout_ns) {
+    struct split *split = CONTAINER_OF(rendezvous, struct split, rendezvous);
+    if (split->expired_ns)
+        return;
+    split->expired_ns = MAX(timeout_ns, 1);
+    const struct inquired late = find_late(split);
+    uint64_t splits = split->parent->splits;
+    inquiry_begin(split->parent, &late, time_out, &splits, sizeof splits);
 }
 
 static struct split *split_new(struct group *parent) {

@@ -4,7 +4,7 @@
 #include "daemon/net/address.h"
 
 /* The version covers every message between daemons, and the way that they cut an operation. */
-enum { CLUSTER_VERSION = 5 };
+enum { CLUSTER_VERSION = 6 };
 
 struct node {
     uint64_t id; /* random, and new for each run of a daemon */

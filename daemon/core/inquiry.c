@@ -67,6 +67,19 @@ void inquiry_begin(struct group *group, const struct inquired *inquired, inquiry
     loop_timer_start(group->job->core->loop, &inquiry->timer, POLL_NS);
 }
 
+void inquired_explain(const struct group *group, const struct inquired *inquired,
+                      const char *operation, struct text *text) {
+    for (uint32_t index = 0; index < inquired->count; index++) {
+        const struct member *member = &group->members[inquired->local_ranks[index]];
+        struct whereabouts whereabouts;
+        if (!member->client)
+            continue;
+        whereabouts_take(member->client, &whereabouts);
+        whereabouts_explain(&whereabouts, group_page_title(&group->group_page, member->rank),
+                            operation, text);
+    }
+}
+
 struct asker {
     uint32_t local_rank, channel, serial;
 };
@@ -80,15 +93,7 @@ static void answer(struct group *group, const struct inquired *inquired, void *c
     struct text operation = {0};
     match_name_operation(map, sequence, call.kind, &operation);
     struct text text = {0};
-    for (uint32_t index = 0; index < inquired->count; index++) {
-        const struct member *member = &group->members[inquired->local_ranks[index]];
-        struct whereabouts whereabouts;
-        if (!member->client)
-            continue;
-        whereabouts_take(member->client, &whereabouts);
-        whereabouts_explain(&whereabouts, group_page_title(&group->group_page, member->rank),
-                            operation.chars, &text);
-    }
+    inquired_explain(group, inquired, operation.chars, &text);
     struct ring *ring = &map->page->rings[asker->local_rank];
     text_copy(channel_area(map, asker->local_rank)->location, text.chars, ERROR_TEXT_BYTES);
     atomic_store_explicit(&ring->located, asker->serial, memory_order_release);

@@ -24,5 +24,9 @@ typedef void inquiry_ending(struct group *group, const struct inquired *inquired
 void inquiry_begin(struct group *group, const struct inquired *inquired, inquiry_ending *end,
                    void *context, size_t context_bytes);
 
+/* For the error of an operation with that name: appends where each of them is. */
+void inquired_explain(const struct group *group, const struct inquired *inquired,
+                      const char *operation, struct text *text);
+
 /* Answers WIRE_LOCATE, for a group on one node. */
 int inquiry_locate(struct member *member, const struct locate *locate);

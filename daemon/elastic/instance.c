@@ -11,6 +11,7 @@
 #include "daemon/cluster/cluster.h"
 #include "daemon/elastic/backing.h"
 #include "daemon/elastic/executor.h"
+#include "daemon/elastic/member_requests.h"
 #include "daemon/elastic/round_events.h"
 
 static void tell(struct participant *participant, const struct message *message, size_t bytes) {
@@ -34,10 +35,12 @@ static void revoke_memory(const struct contributor *contributor) {
 static void log_eviction(const struct contributor *contributor) {
     const struct participant *participant = contributor->participant;
     const struct member_connection *connection = contributor->owner;
+    struct text last_call = {0};
+    member_requests_describe_last_call(contributor, "; its last call was ", &last_call);
     job_log(instance_of(participant)->job, LOG_WARNING,
-            "accumulator \"%s\" evicted \"%s\" (pid %d), which held it up for %g s",
+            "accumulator \"%s\" evicted \"%s\" (pid %d), which held it up for %g s%s",
             participant->key.name, contributor->identity.name, connection->client->pid,
-            ns_to_seconds(participant->terms.eviction_ns));
+            ns_to_seconds(participant->terms.eviction_ns), last_call.chars);
 }
 
 static void on_opened(struct loop_call *call) {

@@ -33,8 +33,10 @@ struct member_connection {
     struct client_subscription subscription;
     int doorbell;
     struct loop_call answering; /* in its instance's batch, while its last request has no answer */
-    const char *told_stage;     /* for the monitor, like the next */
+    const char *told_stage;     /* for the monitor, like the rest */
     uint64_t handover_began_ns;
+    uint32_t last_verb;
+    struct site_text last_site, answer_site; /* as sent; the second is of a submit or a skip */
 };
 
 static inline struct instance *instance_of(const struct participant *participant) {

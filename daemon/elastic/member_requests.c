@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include "base/cleanup.h"
+#include "collective/call_sites.h"
 #include "collective/terms.h"
 #include "daemon/elastic/backing.h"
 #include "daemon/elastic/instance.h"
@@ -133,12 +134,33 @@ static int share(struct client *client, uint64_t id) {
     return answer(client, head, &fds);
 }
 
-int member_requests_handle(struct client *client, const struct member_request *request) {
+static void note_call(struct member_connection *connection, uint32_t verb,
+                      const struct site_text *site) {
+    if (!verb_call_name(verb))
+        return;
+    connection->last_verb = verb;
+    connection->last_site = *site;
+    if (verb == VERB_SUBMIT || verb == VERB_SKIP)
+        connection->answer_site = *site;
+}
+
+void member_requests_describe_last_call(const struct contributor *contributor, const char *words,
+                                        struct text *text) {
+    const struct member_connection *connection = contributor->owner;
+    if (!connection || !verb_call_name(connection->last_verb))
+        return;
+    text_append(text, "%s%s", words, verb_call_name(connection->last_verb));
+    call_site_append(call_site_defuse(&connection->last_site), text);
+}
+
+int member_requests_handle(struct client *client, const struct member_request *request,
+                           const struct site_text *site) {
     struct contributor *contributor = member_requests_contributor(client);
     if (!contributor)
         return ERROR(GRADBUS_EPROTOCOL, "it is no member of an accumulator");
     struct member_connection *connection = contributor->owner;
     struct instance *instance = instance_of(contributor->participant);
+    note_call(connection, request->verb, site);
     /* A stream's request may follow one that has no answer yet. */
     if (!list_is_empty(&connection->answering.link)) {
         list_remove(&connection->answering.link);

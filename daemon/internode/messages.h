@@ -79,6 +79,7 @@ struct arrival_report {
     uint32_t state, size, options;
     int32_t status;
     char text[ERROR_TEXT_BYTES];
+    struct waiters waiters;
     struct arrived_rank local_ranks[];
 };
 

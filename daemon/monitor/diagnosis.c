@@ -201,6 +201,7 @@ static void diagnose_split(struct group *group, struct diagnosis *diagnosis) {
                           .awaited_action = "call it"};
     if (!stall.waited_ns)
         return;
+    stall.site = rendezvous_waiters(rendezvous).at->site;
     stall.operation = rendezvous->type == WIRE_SHRINK ? "shrink" : "split";
     text_append(&stall.subject, "the %s of group \"%s\"", stall.operation, stall.group);
     group_look_at_ranks(group);
@@ -220,6 +221,7 @@ static void diagnose_join(struct join *join, struct diagnosis *diagnosis) {
                           .awaited_action = "start and join"};
     if (!stall.waited_ns)
         return;
+    stall.site = rendezvous_waiters(&join->rendezvous).at->site;
     text_append(&stall.subject, "the join of group \"%s\"", join->name);
     struct rank_set absent;
     if (join_find_absent(join, &absent, &diagnosis->is_awaiting)) {
@@ -247,8 +249,11 @@ static void diagnose_round(const struct instance *instance, struct diagnosis *di
     bool is_open = participant->closed_through <= participant->head.round;
     FOR_EACH_CONTRIBUTOR (contributor, participant) {
         const struct member_connection *connection = contributor->owner;
+        bool has_answered = contribution_has_answered(contributor->contributions);
+        if (connection && has_answered && !*stall.site.chars)
+            stall.site = call_site_defuse(&connection->answer_site);
         if (!trouble && is_open && connection && contributor->stage == STAGE_IN_STEP &&
-            !contribution_has_answered(contributor->contributions))
+            !has_answered)
             stall_blame(&stall, (struct culprit){client_look(connection->client),
                                                  core_node_name(instance->job->core),
                                                  .member = contributor->identity.name,

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "daemon/elastic/member_requests.h"
 #include "daemon/internode/remote_whereabouts.h"
 
 enum { MOST_NAMED = 3 };
@@ -29,6 +30,12 @@ static void locate(const struct culprit *culprit, struct whereabouts *whereabout
         *whereabouts = (struct whereabouts){state};
     if (state == PROCESS_GONE)
         whereabouts->state = state;
+    if (culprit->member) {
+        struct text last_call = {0};
+        member_requests_describe_last_call(member_requests_contributor(culprit->client), "",
+                                           &last_call);
+        text_copy(whereabouts->last_call, last_call.chars, sizeof whereabouts->last_call);
+    }
 }
 
 static json_t *json_of_known(const char *text) {

@@ -12,7 +12,7 @@ struct culprit {
     const struct process *process; /* NULL, as is `node`, for a rank that has not turned up */
     const char *node;
     uint32_t rank;
-    const char *member;    /* an accumulator's, in place of a rank */
+    const char *member;    /* an accumulator's on this node, in place of a rank */
     struct client *client; /* if it is on this node */
     struct group *group;   /* or else, with its rank there, to find what its node has said */
     uint32_t group_rank;

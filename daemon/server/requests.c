@@ -154,7 +154,7 @@ int requests_handle(struct client *client, struct wire_request *request, size_t 
         return member_requests_enrol(&server_of(client->core)->registry, client,
                                      &request->enrolment);
     case WIRE_MEMBER_REQUEST:
-        return member_requests_handle(client, &request->request);
+        return member_requests_handle(client, &request->request, &request->site);
     case WIRE_JOIN:
         return apply_for_group(client, NULL, request);
     case WIRE_WITHDRAW:

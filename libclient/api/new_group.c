@@ -10,6 +10,7 @@
 #include "libclient/api/options.h"
 #include "libclient/core/interruption.h"
 #include "libclient/core/request.h"
+#include "libclient/core/sites.h"
 #include "proto/lookup/identity.h"
 
 /* Sleeps grow with the group, or waiting ranks would leave no CPU for those that have yet to
@@ -132,6 +133,7 @@ static int start(const struct group_request *plan, struct wire_request *request,
     gradbus_client *client = plan->request.client;
     if (sched_getaffinity(0, sizeof request->meet.cpus, &request->meet.cpus) < 0)
         memset(&request->meet.cpus, 0xff, sizeof request->meet.cpus);
+    request->site = sites_text_of_scope();
     request->meet.cpu_quota = resources_cpu_quota();
     struct group_request *group_request = malloc(sizeof *group_request);
     struct wire_reply reply = {0};
@@ -220,11 +222,13 @@ static int join(gradbus_client *client, const gradbus_join_options *given, gradb
 
 int gradbus_join(gradbus_client *client, const gradbus_join_options *options,
                  gradbus_group **group) {
+    SITE_SCOPE();
     return join(client, options, group, NULL);
 }
 
 int gradbus_join_start(gradbus_client *client, const gradbus_join_options *options,
                        gradbus_group **group, gradbus_request **request) {
+    SITE_SCOPE();
     if (!request)
         return ERROR(GRADBUS_EINVAL, "there is nowhere to store the request");
     return join(client, options, group, request);
@@ -259,6 +263,7 @@ static int derive(gradbus_group *parent, struct wire_request *request, gradbus_g
 
 int gradbus_split(gradbus_group *parent, int color, int key, gradbus_group **group,
                   const gradbus_call *call) {
+    SITE_SCOPE();
     struct wire_request request = {.type = WIRE_SPLIT, .text = ""};
     request.meet.color = color;
     request.meet.key = key;
@@ -266,5 +271,6 @@ int gradbus_split(gradbus_group *parent, int color, int key, gradbus_group **gro
 }
 
 int gradbus_shrink(gradbus_group *parent, gradbus_group **group, const gradbus_call *call) {
+    SITE_SCOPE();
     return derive(parent, &(struct wire_request){.type = WIRE_SHRINK, .text = ""}, group, call);
 }

@@ -120,6 +120,12 @@ void sites_leave(const void **outer) {
     caller = *outer;
 }
 
+struct site_text sites_text_of_scope(void) {
+    struct site_text site = {0};
+    text_copy(site.chars, texts + sites_find(NULL), sizeof site.chars);
+    return site;
+}
+
 COLD void sites_copy(uint32_t site, char table[static SITE_TABLE_BYTES], uint32_t *copied) {
     uint32_t end = site + (uint32_t)strlen(texts + site) + 1;
     memcpy(table + *copied, texts + *copied, end - *copied);

@@ -14,12 +14,15 @@
 uint32_t sites_find(const void *return_address);
 #define SITE_OF_CALLER() sites_find(__builtin_return_address(0))
 
-/* For a public function that makes its collectives further down. */
+/* For a public function that makes its collectives or requests further down. */
 #define SITE_SCOPE()                                                  \
     __attribute__((cleanup(sites_leave))) const void *outer_caller_ = \
         sites_enter(__builtin_return_address(0))
 const void *sites_enter(const void *return_address);
 void sites_leave(const void **outer);
+
+/* The site of the SITE_SCOPE that this thread is in, for a request on the daemon's socket. */
+struct site_text sites_text_of_scope(void);
 
 /* Copies the table from `*copied` to the end of that site, and moves `*copied` there. */
 void sites_copy(uint32_t site, char table[static SITE_TABLE_BYTES], uint32_t *copied);

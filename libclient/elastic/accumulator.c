@@ -115,8 +115,8 @@ int accumulator_request_after(gradbus_accumulator *accumulator, enum verb verb, 
     if (!call->flags || !accumulator->session)
         return accumulator_request(accumulator, verb, value);
     struct standing after = accumulator->standing;
-    struct wire_request request = {.type = WIRE_MEMBER_REQUEST, .text = ""};
-    request.request = standing_make_request(&after, verb, value, true);
+    const struct member_request deferred = standing_make_request(&after, verb, value, true);
+    const struct wire_request request = session_message(&deferred);
     gpu_dispatch_free(&accumulator->dispatch);
     int status = gpu_dispatch_new(accumulator->device, call->stream,
                                   accumulator->session->client->connection.socket, &request,

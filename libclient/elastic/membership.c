@@ -7,6 +7,7 @@
 #include "collective/terms.h"
 #include "kernels/dtype.h"
 #include "libclient/api/options.h"
+#include "libclient/core/sites.h"
 #include "libclient/elastic/accumulator.h"
 #include "libclient/gpu/gpu.h"
 #include "proto/lookup/identity.h"
@@ -196,6 +197,7 @@ int gradbus_accumulator_inspect(const gradbus_accumulator *accumulator, gradbus_
 
 int gradbus_accumulator_set_version(gradbus_accumulator *accumulator, uint64_t version,
                                     const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = accumulator_begin(accumulator, given, &call);
     if (status != 0)
@@ -224,9 +226,11 @@ static int tune(gradbus_accumulator *accumulator, enum verb verb, uint64_t value
 }
 
 int gradbus_accumulator_set_batch_size(gradbus_accumulator *accumulator, uint64_t batch_size) {
+    SITE_SCOPE();
     return tune(accumulator, VERB_BATCH_SIZE, batch_size);
 }
 
 int gradbus_accumulator_set_parallel(gradbus_accumulator *accumulator, uint32_t rounds) {
+    SITE_SCOPE();
     return tune(accumulator, VERB_PARALLEL, rounds);
 }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "libclient/core/sites.h"
 #include "libclient/elastic/accumulator.h"
 #include "libclient/gpu/gpu.h"
 
@@ -115,6 +116,7 @@ static int submit(gradbus_accumulator *accumulator, uint64_t batch_size, const g
 
 int gradbus_accumulator_submit(gradbus_accumulator *accumulator, uint64_t batch_size,
                                const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = begin(accumulator, given, &call);
     if (status != 0)
@@ -131,6 +133,7 @@ int gradbus_accumulator_submit(gradbus_accumulator *accumulator, uint64_t batch_
 }
 
 int gradbus_accumulator_skip(gradbus_accumulator *accumulator, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = begin(accumulator, given, &call);
     if (status != 0)
@@ -191,6 +194,7 @@ int gradbus_accumulator_take(gradbus_accumulator *accumulator, gradbus_receipt *
 }
 
 int gradbus_accumulator_release(gradbus_accumulator *accumulator, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = begin(accumulator, given, &call);
     if (status != 0)

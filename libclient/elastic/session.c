@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include "base/cleanup.h"
+#include "libclient/core/sites.h"
 #include "libclient/gpu/gpu.h"
 #include "proto/socket.h"
 
@@ -94,10 +95,17 @@ bool session_drain_doorbell(const struct session *session) {
     return has_revocation;
 }
 
-int session_request(struct session *session, const struct member_request *request,
-                    union accumulator_room *answer, struct wire_fds *fds) {
+struct wire_request session_message(const struct member_request *request) {
     struct wire_request message = {.type = WIRE_MEMBER_REQUEST, .text = ""};
     message.request = *request;
+    if (verb_call_name(request->verb))
+        message.site = sites_text_of_scope();
+    return message;
+}
+
+int session_request(struct session *session, const struct member_request *request,
+                    union accumulator_room *answer, struct wire_fds *fds) {
+    const struct wire_request message = session_message(request);
     return exchange(session, &message, answer, fds);
 }
 

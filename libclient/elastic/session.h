@@ -33,6 +33,8 @@ void session_free_closed(struct list *closed_sessions);
 
 /* Returns whether it held a DOORBELL_REVOCATION. */
 bool session_drain_doorbell(const struct session *session);
+/* The request as it is sent, with the site of the call that it stands for. */
+struct wire_request session_message(const struct member_request *request);
 /* Fails only if there is no answer. `fds` may be NULL. */
 int session_request(struct session *session, const struct member_request *request,
                     union accumulator_room *answer, struct wire_fds *fds);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
+#include "libclient/core/sites.h"
 #include "libclient/elastic/accumulator.h"
 #include "libclient/gpu/gpu.h"
 
@@ -92,6 +93,7 @@ static int request_snapshot(gradbus_accumulator *accumulator, uint64_t bytes,
 
 int gradbus_accumulator_give_state(gradbus_accumulator *accumulator, const gradbus_part *parts,
                                    size_t count, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     uint64_t bytes = 0;
     int status = begin(accumulator, parts, count, given, &call);
@@ -190,6 +192,7 @@ static int load(gradbus_accumulator *accumulator, const gradbus_part *parts, gra
 
 int gradbus_accumulator_take_state(gradbus_accumulator *accumulator, gradbus_part *parts,
                                    size_t count, const gradbus_call *given) {
+    SITE_SCOPE();
     gradbus_call call;
     int status = begin(accumulator, parts, count, given, &call);
     if (status != 0)

@@ -87,6 +87,11 @@ def test_the_program_notices_a_wrong_sum(start_rank):
     assert "is wrong" in "".join(finish(rank, status=1) for rank in ranks)
 
 
+def test_a_communicator_that_does_not_form_names_the_programs_line(start_rank):
+    alone = start_rank("all", 0, 2, GRADBUS_TIMEOUT=0.2)
+    assert "to join; rank 0 waits at program.c:" in finish(alone, status=1)
+
+
 def test_only_gradbus_timeout_ends_the_wait_for_a_late_rank(start_rank, folder):
     ranks = [start_rank("late", rank, 2, GRADBUS_TIMEOUT="") for rank in range(2)]
     assert all("all is right" in finish(rank) for rank in ranks)

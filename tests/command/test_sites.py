@@ -24,6 +24,7 @@ def site(path, code):
 
 
 SUM, START = site(SCRIPTED, "(group, floats, floats"), site(SCRIPTED, "(group, input, input")
+JOIN = site(SCRIPTED, "gradbus_join(")
 FIRST, SECOND = site(LATE_RANK, "# the first"), site(LATE_RANK, "# the second")
 ASLEEP = site(LATE_RANK, "    time.sleep") + " in sleep"
 
@@ -118,6 +119,53 @@ def test_a_death_gives_the_last_call(nodes, scripted_ranks):
     ranks[1].process.terminate()
     last = f'its last call was allreduce #1 on group "world" at {SUM}'
     assert f"died, killed by SIGTERM; {last}" in ranks[0].ask("sum 1")
+
+
+def test_a_join_says_where_its_ranks_wait(nodes, scripted_ranks):
+    ranks = scripted_ranks("train", *nodes, None)
+    for rank in ranks:
+        rank.tell("join world")
+    assert await_stall(nodes[1])["site"] == JOIN
+
+
+def test_a_joins_timeout_gives_the_line(nodes, scripted_ranks):
+    (rank,) = scripted_ranks("train", nodes[1], None, GRADBUS_TIMEOUT=0.2)
+    assert f"to join; rank 0 waits at {JOIN}; check" in rank.ask("join world")
+
+
+def test_a_joins_mismatch_gives_both_lines(nodes, scripted_ranks):
+    ranks = [
+        *scripted_ranks("train", nodes[0], None),
+        *scripted_ranks("train", None, nodes[1], None),
+    ]
+    for rank in ranks:
+        rank.tell("join world")
+    for rank in ranks:
+        assert re.search(rf"; rank (.) called it at {JOIN}, rank (?!\1). at {JOIN}", rank.answer())
+
+
+def test_a_round_says_where_its_members_wait_and_the_late_ones_last_call(
+    start_daemon, scripted_ranks
+):
+    daemon = start_daemon()
+    members = scripted_ranks("train", daemon, daemon)
+    for number, member in enumerate(members):
+        assert member.ask(f"enrol m{number}") == "done"
+    together(members, "submit", "take")
+    assert members[0].ask("submit") == "done"
+    stall = await_stall(daemon)
+    assert stall["site"] == site(SCRIPTED, "gradbus_accumulator_submit(")
+    release = site(SCRIPTED, "gradbus_accumulator_release(")
+    assert f'the last call of member "m1" was release at {release}' in status(daemon)
+
+
+@pytest.mark.plain_build
+def test_a_splits_timeout_gives_the_present_line(start_daemon, late_ranks):
+    ranks = late_ranks([start_daemon()] * 2, "sleep", 1, await_sleep, TEST_SPLIT=1)
+    assert (
+        f"to call split; rank 0 waits at {site(LATE_RANK, '.split(')}; rank 1 is at {ASLEEP} "
+        f'(sleeping), and its last call was allreduce #1 on group "world" at {FIRST}'
+    ) in finish(ranks[0], 1)
 
 
 @pytest.mark.plain_build

@@ -79,6 +79,8 @@ def work():
         return
     if action is call_from_a_hostile_file:
         group.allreduce(values)
+    if "TEST_SPLIT" in os.environ:
+        group.split(0, timeout=float(sys.argv[2]))
     group.allreduce(values, timeout=float(sys.argv[2]))  # the second
 
 

@@ -175,6 +175,7 @@ TEST(a_stalled_member_is_evicted_gives_up_its_memory_and_rejoins) {
     member_contribute(&m[0], 2, 1);
     REQUIRE(member_apply(&m[0], 2).members == 1);
     daemon_await_log("evicted \"m1\"");
+    daemon_await_log("; its last call was take_state at ");
     AWAIT(daemon_round_buffer_bytes() == 3 * each);
     /* It wakes, and writes on. */
     slot[1] = 1000;

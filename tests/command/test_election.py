@@ -87,6 +87,11 @@ def cluster_of(node):
     return read_status(node)["daemons"][0]["cluster"]
 
 
+def is_admitted_by(machine, node):
+    cluster = cluster_of(node)
+    return cluster["etcd"]["coordinator"] == machine.name and not cluster["trouble"]
+
+
 @pytest.fixture
 def etcd(folder, port):
     return Etcd(folder, f"http://127.0.0.1:{port}")
@@ -185,6 +190,7 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
         start_on(machine)
     firsts = [Member(folder, index, on.node, on.inside) for index, on in enumerate(old_side)]
     train_together(firsts)
+    together_from = firsts[0].version()
     part(old_side, [other, etcd.machine])
     if is_known:
         admitted(other.node)
@@ -201,14 +207,18 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
     wait_for(lambda: second.version() > firsts[0].version() + 10)
     assert second.rounds()[-1].model[:2] == [0, 0]
 
-    heal([*network, etcd.machine])
+    heal([old_side[1], other, etcd.machine])
     for member in firsts:
         member.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: is_admitted_by(other, old_side[1].node))
+    old_side[0].heal()
     wait_for(lambda: "does not descend from the others'" in second.log.read_text())
     since = second.version()
     wait_for(lambda: all(member.version() > since for member in firsts))
     assert_one_model(firsts)
     for member in firsts:
+        # The first to return has waited for the other, which may have had a later version.
+        assert all(each.members == 2 for each in member.rounds() if each.version > together_from)
         versions = [each.version for each in member.rounds()]
         assert versions == sorted(set(versions))
         assert all(each.model[2] == 0 for each in member.rounds())

@@ -73,13 +73,14 @@ bool model_history_is_awaited_by(const struct round_coordinator *coordinator,
 
 /* A member that has yet to return may have applied a result that nobody here knows. But a node
  * that holds the model had each result before it was committed. With one of those, nodes that etcd
- * no longer lists are not waited for. */
+ * no longer lists are not waited for. That holds only until there is a common model: a node that
+ * returns later drops the result that it held, and the holders may have another model. */
 static bool awaits_recovery(struct round_coordinator *coordinator) {
     uint64_t returned = 0;
     bool has_holder = false;
     FOR_EACH_NODE_RECORD (record, coordinator) {
         const struct node_status *node_status = &record->node_status;
-        has_holder |= node_status->holders > 0;
+        has_holder |= node_status->holders > 0 && !coordinator->model_epoch;
         if (coordinator->recovery == RECOVERY_AHEAD &&
             model_history_is_awaited_by(coordinator, node_status)) {
             coordinator->recovery = RECOVERY_UNDER_WAY;

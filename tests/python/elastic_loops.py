@@ -4,7 +4,9 @@ import contextlib
 import copy
 import os
 import random
+import re
 import signal
+import subprocess
 
 import torch
 import torch.distributed as dist
@@ -25,7 +27,7 @@ from elastic_jobs import (
     run_job,
     whole,
 )
-from scenario import main, raises
+from scenario import main, raises, wait_for
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -33,6 +35,7 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import gradbus
+from gradbus._library import PROGRAM_FOLDER
 from gradbus.torch import Elastic
 
 
@@ -171,6 +174,30 @@ def an_evicted_member_comes_back_with_the_common_model():
     with Job() as job:
         job.start(member, 2)
         check(job.results(), 2)
+
+
+def the_monitor_gives_the_lines_of_a_round_that_waits():
+    def member(number):
+        stall = _at(2, lambda: job.hear("seen"))
+        return Trainer().train(loader(), before=stall if number else None, epochs=1)
+
+    def has_the_lines():
+        command = [PROGRAM_FOLDER / "gradbus", "status", "--socket", job.file("socket")]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return all(
+            re.search(pattern, text)
+            for pattern in (
+                r'member "rank 1" .* is at scenario.py:\d+ in wait_for',
+                r"the call that waits is at elastic_jobs.py:\d+",
+                r'the last call of member "rank 1" was \w+ at elastic_jobs.py:\d+',
+            )
+        )
+
+    with Job() as job:
+        job.start(member, 2)
+        wait_for(has_the_lines)
+        job.tell("seen")
+        check(job.results(), 1)
 
 
 def random_delays_and_deaths_lose_no_sample():

@@ -12,7 +12,7 @@ import uuid
 
 import pytest
 from etcd import Etcd, needs_etcd, start_on_new_machine
-from scripted import read_status, together
+from scripted import await_stall, read_status, together
 from tools import (
     BUILD,
     GRADBUS,
@@ -190,7 +190,6 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
         start_on(machine)
     firsts = [Member(folder, index, on.node, on.inside) for index, on in enumerate(old_side)]
     train_together(firsts)
-    together_from = firsts[0].version()
     part(old_side, [other, etcd.machine])
     if is_known:
         admitted(other.node)
@@ -210,15 +209,16 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
     heal([old_side[1], other, etcd.machine])
     for member in firsts:
         member.process.send_signal(signal.SIGCONT)
+    # Nobody trains while the member that is still cut off may have a later version.
     wait_for(lambda: is_admitted_by(other, old_side[1].node))
+    await_stall(other.node)
+    assert "does not descend" not in second.log.read_text()
     old_side[0].heal()
     wait_for(lambda: "does not descend from the others'" in second.log.read_text())
     since = second.version()
     wait_for(lambda: all(member.version() > since for member in firsts))
     assert_one_model(firsts)
     for member in firsts:
-        # The first to return has waited for the other, which may have had a later version.
-        assert all(each.members == 2 for each in member.rounds() if each.version > together_from)
         versions = [each.version for each in member.rounds()]
         assert versions == sorted(set(versions))
         assert all(each.model[2] == 0 for each in member.rounds())

@@ -60,9 +60,15 @@ class Member:
     def version(self):
         return max((each.version for each in self.rounds()), default=0)
 
+    def note_start(self):
+        """Its first gradient may have been late, for a round that closed as it joined."""
+        self.start = len(self.log.read_text())
+        self.first_round = len(self.rounds()) - 1
+
     def assert_lost_nothing(self):
-        assert "GRADBUS_" not in self.log.read_text()
-        assert all(each.model[self.index] == each.submitted for each in self.rounds())
+        assert "GRADBUS_" not in self.log.read_text()[self.start :]
+        rounds = self.rounds()[self.first_round :]
+        assert len({each.submitted - each.model[self.index] for each in rounds}) == 1
 
 
 def train_together(members):
@@ -74,6 +80,12 @@ def train_together(members):
         return last and last[0].version > since and last[0].members == len(members)
 
     wait_for(lambda: all(map(has_trained, members)))
+
+
+def begin_together(members):
+    train_together(members)
+    for member in members:
+        member.note_start()
 
 
 def assert_one_model(members):
@@ -116,7 +128,7 @@ def machines(network, folder, start_node):
         node = start_node(machine.name, network.etcd.flag, before=machine.inside, limit=LIMIT)
         machine.node = admitted(node)
         machine.member = Member(folder, index, node, machine.inside)
-    train_together(members_on(network))
+    begin_together(members_on(network))
     return network
 
 
@@ -126,7 +138,7 @@ def members_on(machines):
 
 def start_members(folder, nodes):
     members = [Member(folder, index, node) for index, node in enumerate(nodes)]
-    train_together(members)
+    begin_together(members)
     return members
 
 

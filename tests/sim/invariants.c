@@ -370,9 +370,14 @@ static void check_replacement(const struct trainer *trainer, const struct model 
 }
 
 void invariants_check_loss_notice(const struct trainer *trainer) {
+    const struct model *head = seen.head;
+    /* A coordinator that is cut off from its successor may have gone back on its own. */
+    const struct participant *own = trainer->contributor ? trainer->contributor->participant : NULL;
+    if (own && own->cluster_status.incarnation != seen.incarnation && find_model(own->head.stamp))
+        head = find_model(own->head.stamp);
     bool is_any_lost = false;
     for (const struct model *model = models; model < models + seen.models; model++)
-        is_any_lost |= model->version && !contains(seen.head, model);
+        is_any_lost |= model->version && !(contains(seen.head, model) && contains(head, model));
     CHECK(is_any_lost || seen.adoptions > 1, "%s is told of lost versions, but none has been lost",
           trainer->standing.enrolment.identity.name);
 }

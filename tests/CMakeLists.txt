@@ -76,6 +76,7 @@ else()
   add_test(NAME simulation COMMAND simulate 1 5000)
 endif()
 add_test(NAME simulation_of_a_model_replaced_while_it_loads COMMAND simulate 28952 1)
+add_test(NAME simulation_of_survivors_that_all_lag COMMAND simulate 219052 1)
 add_test(NAME simulation_of_a_pause_during_a_copy COMMAND simulate 59872 1)
 add_test(NAME simulation_of_a_return_to_a_model_trained_apart COMMAND simulate 3231 1)
 

@@ -188,7 +188,16 @@ static void pass_round(struct participant *participant, enum fate fate) {
     participant->head.round++;
 }
 
-static void publish_result(struct participant *participant) {
+/* The leader lags only if all members do. The rounds that still end were then answered by members
+ * that have gone, and must not leave the last holder of the model behind. */
+static void limit_backlogs(struct participant *participant, uint64_t leader) {
+    FOR_EACH_CONTRIBUTOR (contributor, participant) {
+        uint64_t extra = contributor->identity.id == leader ? participant->tuning.parallel : 0;
+        limit_backlog(contributor, participant_backlog(participant) + extra);
+    }
+}
+
+static void publish_result(struct participant *participant, uint64_t leader) {
     struct attempt *attempt = &participant->attempt;
     struct result *result = participant_allocate(participant, sizeof *result);
     if (!result)
@@ -199,8 +208,7 @@ static void publish_result(struct participant *participant) {
     list_append(&participant->results, &result->link);
     pass_round(participant, result->replicas ? FATE_COUNTED : FATE_VOIDED);
     participant->head = result->receipt->position;
-    FOR_EACH_CONTRIBUTOR (contributor, participant)
-        limit_backlog(contributor, participant_backlog(participant));
+    limit_backlogs(participant, leader);
     free_read_results(participant);
 }
 
@@ -251,7 +259,7 @@ static void skip_to_head(struct participant *participant,
 void results_follow(struct participant *participant, const struct cluster_status *cluster_status) {
     uint64_t stamp = cluster_status->position.stamp;
     if (stamp == participant->attempt.stamp && participant->attempt.phase == PHASE_HELD)
-        publish_result(participant);
+        publish_result(participant, cluster_status->leader.id);
     else if (!positions_match(cluster_status->position, participant->head))
         skip_to_head(participant, cluster_status);
     participant->head.origin = cluster_status->position.origin;

@@ -281,6 +281,9 @@ def test_a_model_that_is_trained_on_both_sides_becomes_one_and_the_loser_is_told
     earlier = {member: len(member.log.read_text()) for member in members}
     heal([*network, etcd.machine])
     read_until(cut_off.node, "stepped down")
+    # If the loser returned first, it would train on until the winner came.
+    admitted(cut_off.node)
+    train_together([winner])
     loser.process.send_signal(signal.SIGCONT)
     train_together(members)
 

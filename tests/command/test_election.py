@@ -219,10 +219,10 @@ def test_a_second_model_beyond_a_partition_does_not_replace_the_first(
     assert second.rounds()[-1].model[:2] == [0, 0]
 
     heal([old_side[1], other, etcd.machine])
+    wait_for(lambda: is_admitted_by(other, old_side[1].node))
     for member in firsts:
         member.process.send_signal(signal.SIGCONT)
     # Nobody trains while the member that is still cut off may have a later version.
-    wait_for(lambda: is_admitted_by(other, old_side[1].node))
     await_stall(other.node)
     assert "does not descend" not in second.log.read_text()
     old_side[0].heal()

@@ -153,6 +153,6 @@ def test_a_join_that_lacks_a_descriptor_leaves_no_rank_behind(start_daemon, scri
     plenty = resource.prlimit(rank.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(rank.pid, resource.RLIMIT_NOFILE, (held_resources(rank)[0], plenty[1]))
     assert "GRADBUS_ELIMIT" in rank.ask("join world")
-    assert read_status(daemon)["daemons"][0]["users"][0]["groups"]["used"] == 0
+    wait_for(lambda: read_status(daemon)["daemons"][0]["users"][0]["groups"]["used"] == 0)
     resource.prlimit(rank.pid, resource.RLIMIT_NOFILE, plenty)
     together([rank], "join world", "sum 10")

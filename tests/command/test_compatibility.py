@@ -103,10 +103,13 @@ def test_the_monitor_keeps_its_fields_and_metrics(start_node, scripted_ranks, fo
         together(scripted_ranks("slow", a, a), "join world"), (0, 20), strict=True
     ):
         rank.tell(f"lag {lag_ms}")
-    wait_for(lambda: read_status(a)["daemons"][0]["jobs"][0]["groups"][0]["straggler"])
+
+    def report_with_straggler():
+        report = read_status(a)
+        return report["daemons"][0]["jobs"][0]["groups"][0]["straggler"] and report
 
     # A field that is null here, or depends on the machine, is pinned by its name alone.
-    found = fields_of(read_status(a))
+    found = fields_of(wait_for(report_with_straggler))
     typed = {field for field in found if " " in field and not field.startswith("limits.")}
     names = {field.split()[0] for field in found} - {field.split()[0] for field in typed}
     assert_pinned("status.txt", typed | names)

@@ -57,7 +57,8 @@ def test_nothing_is_left_after_sigkill(start, folder, kills_daemon):
         for inode, name in re.findall(r"(\d+) (@gradbus/\S+)", table.read_text())
         if f"socket:[{inode}]" in sockets
     )
-    assert not list(Path("/dev/shm").glob("gradbus*"))
+    # Another test's daemon may be between creating a name and removing it.
+    wait_for(lambda: not list(Path("/dev/shm").glob("gradbus*")))
     for pid in own_processes(None if kills_daemon else "probe"):
         os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not own_processes() and address not in table.read_text())

@@ -53,7 +53,7 @@ def paused(trainer):
 
 
 def test_a_node_that_is_cut_off_pauses_and_then_catches_up(network, start_trainer):
-    flags = ["--steps", 600, "--finish-with", 2]
+    flags = ["--steps", 3000, "--finish-with", 2]
     first = start_trainer(0, *flags)
     read_until(first, "step   200 of")
     with paused(first):

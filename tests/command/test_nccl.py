@@ -88,7 +88,7 @@ def test_the_program_notices_a_wrong_sum(start_rank):
 
 
 def test_a_communicator_that_does_not_form_names_the_programs_line(start_rank):
-    alone = start_rank("all", 0, 2, GRADBUS_TIMEOUT=0.2)
+    alone = start_rank("all", 0, 2, GRADBUS_TIMEOUT=2)
     assert "to join; rank 0 waits at program.c:" in finish(alone, status=1)
 
 

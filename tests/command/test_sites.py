@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from scripted import ESCAPED, HOSTILE, await_stall, is_inert, together
+from scripted import ESCAPED, HOSTILE, await_stall, is_inert, only_job, together
 from tools import BUILD, GRADBUS, PATIENCE, ROOT, finish, ranks_of, read_until, run, wait_for
 
 PACKAGE = BUILD / "lib/gradbus/python"
@@ -100,6 +100,8 @@ def test_c_has_a_line_or_a_symbol_or_an_offset(folder, flags, expected):
 def test_a_timeout_says_that_a_line_of_c_cannot_be_had(nodes, scripted_ranks):
     ranks = together(scripted_ranks("train", *nodes), "join world")
     assert ranks[1].ask("start 1") == ranks[0].ask("sum 1") == "done"
+    # Until its node has finished that one, rank 1 is not late for the next.
+    wait_for(lambda: only_job(nodes[1])["groups"][0]["last_operations"][-1]["outcome"] == "done")
     ranks[1].stop()
     assert (
         f"to call it; rank 0 waits at {site(SCRIPTED, '.timeout_ms')}; rank 1 is stopped, at a "

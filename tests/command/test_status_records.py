@@ -31,6 +31,13 @@ from tools import (
 )
 
 
+def run_in_turn(daemon, count):
+    """Ended jobs are dropped in the order in which they were freed, which an engine can delay."""
+    for number in range(count):
+        run(PROBE, "who", GRADBUS_SOCKET=daemon.socket, GRADBUS_JOB=number)
+        wait_for(lambda: read_status(daemon)["daemons"][0]["users"][0]["groups"]["used"] == 0)
+
+
 def test_a_killed_rank_is_remembered_with_the_last_operations(start_daemon, scripted_ranks):
     daemon = start_daemon()
     ranks = together(scripted_ranks("train", daemon, daemon), "join world", "sum 10")
@@ -91,8 +98,7 @@ def test_only_the_last_ended_jobs_are_kept_but_good_ones_push_no_failure_out(
 ):
     daemon = start_daemon()
     together(scripted_ranks("failed", daemon), "join world", "abort")[0].end()
-    for number in range(19):
-        run(PROBE, "who", GRADBUS_SOCKET=daemon.socket, GRADBUS_JOB=number)
+    run_in_turn(daemon, 19)
     kept = {"failed", *map(str, range(3, 19))}
     wait_for(lambda: {job["name"] for job in read_status(daemon)["ended"]} == kept)
     assert status(daemon, "--job", 7).count("  job ") == 1
@@ -116,8 +122,7 @@ def test_ended_jobs_outlast_restarts_and_a_damaged_file(start_daemon, scripted_r
     daemon = start_daemon()
     together(scripted_ranks(HOSTILE, daemon), "join world", "sums 100", "abort")[0].end()
     await_end(daemon)
-    for number in range(18):
-        run(PROBE, "who", GRADBUS_SOCKET=daemon.socket, GRADBUS_JOB=number)
+    run_in_turn(daemon, 18)
     wait_for(lambda: {job[1] for job in read_ended(daemon)} == {ESCAPED, *map(str, range(2, 18))})
     before = read_ended(daemon)
     daemon = restart(restart(daemon))
